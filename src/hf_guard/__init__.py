@@ -1,0 +1,62 @@
+"""Repairs or explains the faults that crash or silently spoil Hugging Face Trainer runs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hf_guard.config import GuardConfig
+from hf_guard.findings import Finding, GuardError
+
+if TYPE_CHECKING:
+    from hf_guard.batch import check_batch
+    from hf_guard.mesh import gather
+    from hf_guard.resume import rehome
+    from hf_guard.scanning import scan
+    from hf_guard.step import clip_grad_norm_
+    from hf_guard.trainer.callbacks import (
+        BatchGuardCallback,
+        GuardCallback,
+        MeshGuardCallback,
+        ResumeGuardCallback,
+        StepGuardCallback,
+    )
+    from hf_guard.trainer.mixin import GuardedSeq2SeqTrainer, GuardedTrainer, GuardMixin
+
+__all__ = [
+    "BatchGuardCallback",
+    "Finding",
+    "GuardCallback",
+    "GuardConfig",
+    "GuardError",
+    "GuardMixin",
+    "GuardedSeq2SeqTrainer",
+    "GuardedTrainer",
+    "MeshGuardCallback",
+    "ResumeGuardCallback",
+    "StepGuardCallback",
+    "check_batch",
+    "clip_grad_norm_",
+    "gather",
+    "rehome",
+    "scan",
+]
+
+# Loaded on first use, so that the command line answers without importing torch.
+_HOMES = {
+    "check_batch": "batch",
+    "gather": "mesh",
+    "rehome": "resume",
+    "scan": "scanning",
+    "clip_grad_norm_": "step",
+    **{name: "trainer.callbacks" for name in __all__ if name.endswith("Callback")},
+    **{name: "trainer.mixin" for name in __all__ if name.endswith(("Trainer", "Mixin"))},
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_guard' has no attribute {name!r}")
+    return getattr(import_module(f"hf_guard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,5 @@
+"""The `resume.*` codes."""
+
+from hf_guard.findings.codes.entry import Code, check_failed
+
+CODES: tuple[Code, ...] = (check_failed("resume"),)
