@@ -1,0 +1,1 @@
+"""The callbacks and the mixin: the only package that knows Trainer."""

@@ -1,0 +1,105 @@
+"""Calls the parts, and keeps their own errors away from the user's run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from hf_guard.config import strict
+from hf_guard.findings import Finding, GuardError
+from hf_guard.trainer.part import Part
+
+AnyPart = TypeVar("AnyPart", bound=Part)
+
+
+class Dispatcher:
+    def __init__(self, report: Callable[[Finding], None]) -> None:
+        self._report = report
+        self._parts: list[Part] = []
+        self._listeners: dict[str, list[tuple[Part, Callable[..., Any]]]] = {}
+
+    def replace(self, parts: Iterable[Part]) -> None:
+        self._parts = list(parts)
+        self._listeners = {}
+
+    def find(self, kind: type[AnyPart]) -> AnyPart | None:
+        """The part of this class, unless it is switched off."""
+        return next((part for part in self._parts if isinstance(part, kind)), None)
+
+    def listeners(self, name: str) -> list[tuple[Part, Callable[..., Any]]]:
+        if name not in self._listeners:
+            self._listeners[name] = [(part, getattr(part, name)) for part in self._parts if hasattr(part, name)]
+        return self._listeners[name]
+
+    def emit(self, event: str, *args: Any) -> Any:
+        """Call every part that listens, until one gives an answer."""
+        for part, method in self.listeners(event):
+            try:
+                if (answer := method(*args)) is not None:
+                    return answer
+            except GuardError:
+                raise
+            except Exception as error:
+                self._switch_off(part, error)
+        return None
+
+    def around(self, name: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `proceed` inside each part's wrapper of that name, the first part outermost."""
+        for part, method in reversed(self.listeners(name)):
+            proceed = partial(self._wrapped, part, method, proceed)
+        return proceed(*args, **kwargs)
+
+    @contextmanager
+    def shield(self, part: Part) -> Iterator[None]:
+        """For code of a part that something else calls, such as a torch hook."""
+        try:
+            yield
+        except GuardError:
+            raise
+        except Exception as error:
+            self._switch_off(part, error)
+
+    def _wrapped(
+        self, part: Part, method: Callable[..., Any], proceed: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        results: list[Any] = []
+        errors: list[Exception] = []
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                results.append(proceed(*args, **kwargs))
+            except Exception as error:
+                errors.append(error)
+                raise
+            return results[-1]
+
+        try:
+            return method(watched, *args, **kwargs)
+        except Exception as error:
+            if isinstance(error, GuardError) or error in errors:
+                raise
+            self._switch_off(part, error)
+            if errors:
+                raise errors[-1] from None
+        finally:
+            errors.clear()  # an error's traceback holds this frame, and with it the batch's activations
+        return results[-1] if results else proceed(*args, **kwargs)
+
+    def _switch_off(self, part: Part, error: Exception) -> None:
+        if strict():
+            raise error
+        if part not in self._parts:
+            return
+        self.replace(other for other in self._parts if other is not part)
+        if close := getattr(part, "close", None):
+            with suppress(Exception):
+                close()
+        family = part.codes[0].partition(".")[0] if part.codes else "step"
+        self._report(
+            Finding(
+                f"{family}.check-failed",
+                "warned",
+                f"{type(part).__name__} failed with {error!r}, and is switched off for the rest of this run.",
+                fix="This is a bug in hf_guard. Please report it with the traceback, which HF_GUARD=strict shows.",
+            )
+        )

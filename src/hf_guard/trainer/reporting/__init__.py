@@ -1,0 +1,5 @@
+"""When Trainer runs the reporting guard."""
+
+from hf_guard.trainer.part import Part
+
+PARTS: tuple[type[Part], ...] = ()

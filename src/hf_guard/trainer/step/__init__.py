@@ -1,0 +1,5 @@
+"""When Trainer runs the step guard."""
+
+from hf_guard.trainer.part import Part
+
+PARTS: tuple[type[Part], ...] = ()
