@@ -1,0 +1,1 @@
+"""Faults for the batch guard, and their healthy look-alikes."""

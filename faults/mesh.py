@@ -1,0 +1,1 @@
+"""Faults for the mesh guard, and their healthy look-alikes."""

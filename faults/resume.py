@@ -1,0 +1,1 @@
+"""Faults for the resume guard, and their healthy look-alikes."""

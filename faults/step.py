@@ -1,0 +1,1 @@
+"""Faults for the step guard, and their healthy look-alikes."""

@@ -1,0 +1,28 @@
+import importlib.util
+import os
+
+os.environ.update(HF_GUARD="strict", HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and not importlib.util.find_spec("torch_xla"):
+        pytest.skip("needs torch-xla: run `make test-xla`")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@pytest.fixture(params=["callback", "trainer"])
+def entry(request):
+    """Each way in to the guards, for `testbed.make_trainer`."""
+    return request.param
