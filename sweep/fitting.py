@@ -7,20 +7,21 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel, default_data_collator
 
 from sweep import media
-from sweep.rows import Layout, Row
-from sweep.shrink import VOCABULARY, setting
+from sweep.rows import FRAME_MASKS, Layout, Row
+from sweep.shrink import setting
+from sweep.sizes import FIRST_WORD, LENGTH, TARGET_LENGTH, VOCABULARY
 
-LENGTH = 16
-TARGET_LENGTH = 7
 _MOST_PLACEHOLDERS = 50
 _TOKEN_INPUT = re.compile(
     r"^(attention_mask|decoder_attention_mask|bbox|langs|xpath_\w+_seq|(entity|qformer)_attention_mask|\w+_ids)$"
 )
 _NOT_TOKEN_INPUT = re.compile(r"^(input_ids|(image|video|audio|protein|aspect)_\w+)$")
+_MISCOUNT = re.compile(r"(?i)tokens|placeholder|masked_scatter|shape mismatch")
 
 
 class Misfit(Exception):
@@ -37,12 +38,15 @@ def loss_of(model: torch.nn.Module, batch: Row) -> torch.Tensor:
 
 
 def refusal(model: torch.nn.Module, batch: Row) -> str | None:
-    """What the model raises on this batch, if anything."""
+    """What the model raises on this batch, if anything. It draws the same random numbers each time."""
+    numpy_state = np.random.get_state()  # speech models draw their masks from numpy
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             loss_of(model, batch)
     except Exception as error:
         return describe(error)
+    finally:
+        np.random.set_state(numpy_state)
     return None
 
 
@@ -51,20 +55,20 @@ def fit(model: PreTrainedModel, task: str, *, text_only: bool = False) -> Layout
     extras = _extras(model, accepted)
     errors = []
     for bare in _bare_layouts(model, task, accepted, text_only):
-        usable = {
-            name: lanes
-            for name, lanes in extras.items()
-            if (
-                bare.target_length
-                if name.startswith("decoder_")
-                else bare.length or (name == "attention_mask" and bare.frames)
-            )
-        }
+        usable = {name: lanes for name, lanes in extras.items() if _applies(name, bare)}
         try:
             return _with_extras(model, bare, usable)
         except Misfit as error:
             errors.append(str(error))
     raise Misfit(" | ".join(list(dict.fromkeys(errors))[:3]) or "its forward takes none of the known inputs")
+
+
+def _applies(extra: str, layout: Layout) -> bool:
+    if extra.startswith("decoder_"):
+        return bool(layout.target_length)
+    if extra in FRAME_MASKS:
+        return bool(layout.frames)
+    return bool(layout.length or (extra == "attention_mask" and layout.frames))
 
 
 def _bare_layouts(model: PreTrainedModel, task: str, accepted: Collection[str], text_only: bool) -> Iterator[Layout]:
@@ -75,6 +79,7 @@ def _bare_layouts(model: PreTrainedModel, task: str, accepted: Collection[str], 
     has_target = task == "ctc" or (
         task in ("seq2seq", "speech-seq2seq", "image-text-to-text") and "decoder_input_ids" in accepted
     )
+    has_target = has_target and not setting(config, "use_decoder_only_language_model")
     has_text = "input_ids" in accepted
     base = Layout(
         task,
@@ -86,11 +91,15 @@ def _bare_layouts(model: PreTrainedModel, task: str, accepted: Collection[str], 
         target_length=TARGET_LENGTH * has_target,
     )
     if text_only or not re.search("image|segmentation|audio|ctc|speech", task):
-        yield base
+        if has_text:
+            yield base
+        if has_text and (codebooks := setting(config, "num_codebooks")):
+            yield replace(base, codebooks=codebooks)
     elif re.search("image|segmentation", task):
         token = setting(config, "image_token_id", "image_token_index", "video_token_id") if has_text else None
         for inputs in media.images(config, accepted):
-            yield replace(base, media=inputs, placeholder=token)
+            marks_places = "image_embeds_position_mask" in accepted
+            yield replace(base, media=inputs, placeholder=FIRST_WORD if marks_places else token)
     else:
         token = setting(config, "audio_token_id", "audio_token_index") if has_text else None
         for inputs, frames in media.sounds(config, accepted):
@@ -100,6 +109,7 @@ def _bare_layouts(model: PreTrainedModel, task: str, accepted: Collection[str], 
 def _extras(model: PreTrainedModel, accepted: Collection[str]) -> dict[str, tuple[int, ...]]:
     config = model.config
     extras = {name: () for name in accepted if _TOKEN_INPUT.match(name) and not _NOT_TOKEN_INPUT.match(name)}
+    extras |= {name: () for name in FRAME_MASKS if name in accepted}
     lanes = {
         "bbox": (setting(config, "dim_bbox", default=4),),
         "entity_position_ids": (3,),
@@ -124,7 +134,9 @@ def _with_extras(model: PreTrainedModel, bare: Layout, extras: dict[str, tuple[i
     except Misfit:
         pass
     needed = {
-        name: lanes for name, lanes in extras.items() if re.search("^(decoder_input|lang|mm_token_type)_ids", name)
+        name: lanes
+        for name, lanes in extras.items()
+        if re.search("^(decoder_input|lang|mm_token_type|qformer_input)_ids", name)
     }
     layout = _with_placeholders(model, replace(bare, extras=needed))
     for name, lanes in extras.items():
@@ -145,14 +157,16 @@ def _with_placeholders(model: PreTrainedModel, layout: Layout) -> Layout:
         if error := _error(model, single):
             raise Misfit(error)
         return single
+    errors = []
     for count in dict.fromkeys([4, 16, 1, *range(2, _MOST_PLACEHOLDERS)]):
         if (error := _error(model, counted(count))) is None:
             # A model that does not count takes too few placeholders, and drops the features left over.
             more = (more for more in range(count, _MOST_PLACEHOLDERS) if _error(model, counted(more + 1)))
             return counted(next(more, count))
-        if count == 1 and not re.search(r"(?i)tokens|placeholder|masked_scatter|shape mismatch", error):
+        errors.append(error)
+        if len(errors) >= 3 and not all(_MISCOUNT.search(error) for error in errors):
             break
-    raise Misfit(error)
+    raise Misfit(next((error for error in errors if not _MISCOUNT.search(error)), errors[0]))
 
 
 def _error(model: PreTrainedModel, layout: Layout) -> str | None:

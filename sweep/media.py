@@ -8,7 +8,8 @@ import torch
 from transformers import PretrainedConfig
 
 from sweep.rows import Noise
-from sweep.shrink import PATCHES_PER_SIDE, setting, sub_configs
+from sweep.shrink import setting, sub_configs
+from sweep.sizes import PATCHES_PER_SIDE
 
 Media = dict[str, Noise | torch.Tensor]
 
@@ -51,6 +52,7 @@ def sounds(config: PretrainedConfig, accepted: Collection[str]) -> Iterator[tupl
     )
     frames = 2 * setting(audio, "max_source_positions", default=48)
     frames = setting(audio, "max_length", default=frames) if "frequency_stride" in vars(audio) else frames
+    frames = 2 * window if (window := setting(audio, "n_window_infer") and setting(audio, "n_window")) else frames
     for name in ("input_features", "input_values", "inputs"):
         if name not in accepted:
             continue
@@ -58,8 +60,6 @@ def sounds(config: PretrainedConfig, accepted: Collection[str]) -> Iterator[tupl
             yield {name: Noise((-1,))}, 6400
             yield {name: Noise((1, -1))}, 6400
         for shape in ((-1, bins), (bins, -1)):
-            for mask in {"input_features_mask", "feature_attention_mask"} & set(accepted):
-                yield {name: Noise(shape), mask: torch.ones(frames, dtype=torch.long)}, frames
             yield {name: Noise(shape)}, frames
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sweep.shrink import FIRST_WORD, LABELS
+from sweep.sizes import CHOICES, FIRST_WORD, LABELS
 
 IGNORED = -100
+FRAME_MASKS = ("input_features_mask", "feature_attention_mask")
 Row = dict[str, torch.Tensor]
 
 
@@ -34,6 +35,7 @@ class Layout:
     media: dict[str, Noise | torch.Tensor] = field(default_factory=dict)
     placeholder: int | None = None
     placeholders: int = 0
+    codebooks: int = 0
     extras: dict[str, tuple[int, ...]] = field(default_factory=dict)  # name -> the axes after the sequence's
 
     def rows(self, count: int, seed: int = 0) -> list[Row]:
@@ -56,13 +58,17 @@ class Layout:
             if name.startswith("decoder_"):
                 shifted = torch.cat([torch.tensor([self.decoder_start]), target[:-1]])
                 row[name] = shifted if name == "decoder_input_ids" else _beside(name, lanes, target_real, marked)
-            elif self.length:
+            elif self.length and name not in FRAME_MASKS:
                 row[name] = _beside(name, lanes, real, marked)
             else:
-                row[name] = (torch.arange(self.frames) < self.frames - padded * self.frames // 8).long()
+                missing = self.frames // 8 if padded and not self.placeholders else 0
+                row[name] = (torch.arange(self.frames) < self.frames - missing).long()
         if self.task == "multiple-choice":
-            row = {name: torch.stack([value] * 4) for name, value in row.items()}
-            row["input_ids"][:, 0] = self._words((4,), generator)
+            row = {name: torch.stack([value] * CHOICES) for name, value in row.items()}
+            row["input_ids"][:, 0] = self._words((CHOICES,), generator)
+        if self.codebooks:
+            codes = self._words((self.codebooks, self.length), generator)
+            return row | {"input_ids": codes, "labels": codes.T.masked_fill(~real[:, None], IGNORED)}
         if self.target_length:
             return row | {"labels": target.masked_fill(~target_real, IGNORED)}
         return row | self._labels(row, real & ~marked, generator)
@@ -92,7 +98,7 @@ class Layout:
             start = classes(max(int(text.sum()) - 1, 1))
             return {"start_positions": start, "end_positions": start + 1}
         if self.task == "multiple-choice":
-            return {"labels": classes(4)}
+            return {"labels": classes(CHOICES)}
         if self.task == "token-classification":
             return {"labels": classes(LABELS, self.length).masked_fill(~text, IGNORED)}
         if self.task.endswith("classification"):
@@ -114,7 +120,7 @@ def _beside(name: str, lanes: tuple[int, ...], real: torch.Tensor, marked: torch
     position = torch.arange(len(real))
     if name == "lang_ids":
         return torch.tensor(0)
-    if name.startswith("entity_"):
+    if name.startswith(("entity_", "qformer_")):
         position, real = position[:2], real[:2]
     if name == "bbox":
         corner = position[:, None] % 20 + torch.tensor([5, 10])

@@ -11,16 +11,8 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from sweep.quirks import settings_for
-
-# No two limits are equal, and none equals a width, so a check that reads the wrong one is found out.
-VOCABULARY = 211
-POSITIONS = 88
-TOKEN_TYPES = 3
-LABELS = 5
-FIRST_WORD = 60  # special tokens lie below
-LAYERS = 2
-PATCHES_PER_SIDE = 4
+from sweep.quirks import corrections
+from sweep.sizes import FIRST_WORD, LAYERS, PATCHES_PER_SIDE, POSITIONS, TOKEN_TYPES, VOCABULARY
 
 _KEPT_SPECIAL_IDS = 10
 _SPECIAL_ID = re.compile(
@@ -30,16 +22,16 @@ _DEPTH = re.compile(r"^(\w*(num|n)_\w*layers?|(\w*(en|de)coder_)?layers|depth|nu
 _NOT_DEPTH = re.compile(r"feat_extract|shared|nextn|mtp|dense|adapter|hash")
 _WIDTH = re.compile(
     r"hidden_size|hidden_dim|embed(ding)?_(dim|size)|emb_(dim|size)|^d_(model|latents|embed)|^n_embd|^dim$|_width$"
-    r"|proj\w*_(dim|size)|(out|output|in)_(dim|size)$|_channels?$|_rank$|lowrank|codevector_dim|codebook_dim|latent_size"
-    r"|bottleneck_size|prediction_head_size|mid_dim"
+    r"|proj\w*_(dim|size)|(out|output|in)_(dim|size)$|_channels?$|_rank$|lowrank|codevector_dim|codebook_dim"
+    r"|latent_size|bottleneck_size|prediction_head_size|mid_dim"
 )
 _FEED_FORWARD = re.compile(
     r"intermediate|ffn_(dim|hidden)|^(d_ff|dff|d_inner|dim_ff|n_inner)$|mlp_dim|forward_size|expert_dim"
 )
 _HEAD_WIDTH = re.compile(r"head_?dim|^d_(kv|head)$|dim_head|head_size|kv_channels|mamba_d_head")
 _FIXED = {
-    r"^(src_|text_|unpadded_|encoder_)?vocab_size(_per_layer_input)?$": VOCABULARY,
-    r"^(tgt|decoder)_vocab_size$": VOCABULARY,
+    r"^(src_|text_|unpadded_|encoder_|decoder_)?vocab_size(_per_layer_input)?$": VOCABULARY,
+    r"^tgt_vocab_size$": VOCABULARY + 12,
     r"^entity_vocab_size$": 97,
     r"^pronunciation_vocab_size$": 101,
     r"^shape_vocab_size$": 103,
@@ -56,9 +48,7 @@ _FIXED = {
     r"^num_conv_pos_embedding_groups$": 2,
     r"^num_kv_shared_layers$": 0,
 }
-_LAYER_INDICES = re.compile(
-    r"_(indexes|idxs|layers_indices|layer_ids)$|^(cross_attention|moe|mlp_only|\w+_source)_layers$"
-)
+_LAYER_INDICES = re.compile(r"_(indexes|idxs|layers_indices|layer_ids)$|^(cross_attention|moe|mlp_only|index)_layers$")
 
 
 @dataclass(frozen=True)
@@ -70,7 +60,7 @@ class Scale:
 
 
 # Tried in this order. Some models fix the width of a head in their code, and some tie their widths to each other.
-SCALES = (Scale(32, 16), Scale(256, 128), Scale(32, None), Scale(None, None))
+SCALES = (Scale(32, 16), Scale(256, 128), Scale(128, 64), Scale(32, None), Scale(None, None))
 
 
 def sub_configs(config: PretrainedConfig) -> dict[str, PretrainedConfig]:
@@ -103,7 +93,7 @@ class _Shrinker:
             for name, free_id in (("pad_token_id", 0), ("decoder_start_token_id", 2)):
                 if new.get(name) is None and (name == "pad_token_id" or config.is_encoder_decoder):
                     new[name] = free_id
-        new.update(settings_for(config.model_type, new))
+        new.update(corrections(config.model_type, new))
         return type(config)(**new)
 
     def value(self, name: str, value: Any, siblings: dict[str, Any]) -> Any:
@@ -114,6 +104,8 @@ class _Shrinker:
             return {key: self.value(str(key), item, value) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(self.sequence(name, list(value), siblings))
+        if name == "use_cache":
+            return False
         if "layerdrop" in name:
             return 0.0  # a skipped layer would make the model's answers a matter of chance
         return self.number(name, value, siblings) if type(value) is int else copy.deepcopy(value)
@@ -126,8 +118,6 @@ class _Shrinker:
         if name == "image_size":
             patch = siblings.get("patch_size")
             return PATCHES_PER_SIDE * patch if isinstance(patch, int) and patch >= 8 else 64
-        if name.endswith("vocab_size") and FIRST_WORD < value < VOCABULARY:
-            return value
         for pattern, small in _FIXED.items():
             if re.search(pattern, name):
                 return small if name == "vocab_size" else min(value, small)
@@ -176,7 +166,8 @@ def _settings(config: PretrainedConfig) -> dict[str, Any]:
     declared = {name for cls in own_classes for name in inspect.signature(cls.__init__).parameters}
     declared -= {*inspect.signature(PretrainedConfig.__init__).parameters} - {"is_encoder_decoder"}
     stored = vars(config)
-    names = {name for name in stored if name in declared or _SPECIAL_ID.search(name)} | sub_configs(config).keys()
+    names = {name for name in stored if name in declared or (_SPECIAL_ID.search(name) and stored[name] is not None)}
+    names |= sub_configs(config).keys()
     aliased = {
         name: stored[alias] for name, alias in config.attribute_map.items() if name in declared and alias in stored
     }

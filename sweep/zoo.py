@@ -12,10 +12,11 @@ import transformers
 from transformers import PretrainedConfig, PreTrainedModel, default_data_collator
 from transformers.models.auto import modeling_auto
 
-from sweep.quirks import default_config
 from sweep.fitting import Misfit, describe, fit, loss_of
+from sweep.quirks import default_config
 from sweep.rows import Layout, Row
-from sweep.shrink import LABELS, SCALES, Scale, shrink, sub_configs
+from sweep.shrink import SCALES, Scale, shrink, sub_configs
+from sweep.sizes import LABELS
 
 MOST_PARAMETERS = 12_000_000
 TASKS = {
@@ -114,7 +115,7 @@ def _instantiate(architecture: Architecture, config: PretrainedConfig, seed: int
 def _blueprint(architecture: Architecture) -> tuple[PretrainedConfig, Layout]:
     """The smallest config that trains. A model of several media gets text alone only if no scale takes more."""
     reasons = []
-    falls_back = architecture.task in ("image-text-to-text", "speech-seq2seq")
+    falls_back = architecture.task in ("image-text-to-text", "speech-seq2seq", "image-classification")
     for text_only in (False, True)[: 1 + falls_back]:
         for scale in SCALES:
             try:
@@ -142,8 +143,8 @@ def _try_scale(architecture: Architecture, scale: Scale, text_only: bool) -> tup
 
 
 def _tiny_config(architecture: Architecture, scale: Scale) -> PretrainedConfig:
-    config = default_config(architecture.model_type)
     wanted = getattr(transformers, architecture.class_name).config_class
+    config = default_config(architecture.model_type)
     if wanted is not None and not isinstance(config, wanted):
         config = next((part for part in sub_configs(config).values() if isinstance(part, wanted)), None) or wanted()
     config = shrink(config, scale)
