@@ -68,7 +68,7 @@ class Report:
         yield ""
         yield f"architectures   {len(verdicts)} of {len(self.outcomes)}"
         yield f"  by task       {', '.join(f'{task} {count}' for task, count in tasks.items())}"
-        yield f"  with media    {sum(verdict.has_media for verdict in verdicts.values())} were given an image or a sound"
+        yield f"  with media    {sum(verdict.has_media for verdict in verdicts.values())} take an image or a sound"
         yield f"model types     {self.model_types}"
         yield f"values taken    {sum(verdict.taken for verdict in verdicts.values())}"
         yield f"false alarms    {len(self.remarks('false_alarms'))}"

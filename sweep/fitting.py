@@ -52,6 +52,8 @@ def refusal(model: torch.nn.Module, batch: Row) -> str | None:
 
 def fit(model: PreTrainedModel, task: str, *, text_only: bool = False) -> Layout:
     accepted = inspect.signature(model.forward).parameters
+    if not {"labels", "start_positions"} & set(accepted):
+        raise Misfit("its forward names no labels, so Trainer would drop them")
     extras = _extras(model, accepted)
     errors = []
     for bare in _bare_layouts(model, task, accepted, text_only):

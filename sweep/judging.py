@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import hf_guard.batch
 from transformers import Trainer, TrainerCallback, default_data_collator
 
 import hf_guard
+import hf_guard.batch
 from sweep.answers import answers
 from sweep.fitting import describe
 from sweep.oracle import Probe, healthy_batch

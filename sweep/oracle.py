@@ -90,8 +90,8 @@ def explore(model: torch.nn.Module, layout: Layout) -> list[Probe]:
         if probe.field == "labels":
             hints = {-1, CHOICES, LABELS, VOCABULARY}
             healthy = int(batch["labels"].max()) if healthy == IGNORED else healthy
-            probes.append(ask(probe, IGNORED))
-        probes += limits(probe, healthy, (farthest, -farthest), hints)
+        found = limits(probe, healthy, (farthest, -farthest), hints)
+        probes += [*found, ask(probe, IGNORED)] if found and probe.field == "labels" else found
     # Lengths come last, because some position tables grow to fit the longest input that they have seen.
     for probe, ends in _lengths(batch, layout):
         healthy = getattr(layout, probe.field)

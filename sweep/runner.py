@@ -43,6 +43,8 @@ def run_each(
     function: Callable[[Architecture], Any], selection: Iterable[Architecture], jobs: int = 1, time_limit: float = 120
 ) -> Iterator[Outcome]:
     """Yields outcomes as they come. The function's value must pickle, and should hold no tensor."""
+    if jobs < 1:
+        raise ValueError(f"jobs must be at least 1, not {jobs}")
     _warm_up()
     context = multiprocessing.get_context("fork")
     waiting = list(selection)[::-1]
