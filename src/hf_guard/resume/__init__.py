@@ -1,1 +1,5 @@
-"""The resume guard."""
+"""The resume guard: re-homing, and sealing, choosing and verifying checkpoints."""
+
+from hf_guard.resume.rehoming import rehome
+
+__all__ = ["rehome"]
