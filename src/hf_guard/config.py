@@ -38,7 +38,7 @@ class GuardConfig:
         default_factory=list, metadata={"help": "Codes, or patterns such as 'step.*', whose checks are switched off."}
     )
     max_skipped_share: float = field(
-        default=0.1, metadata={"help": "With on_bad_batch=skip, stop when more than this share of rows is skipped."}
+        default=0.25, metadata={"help": "With on_bad_batch=skip, stop when more than this share of rows is skipped."}
     )
     max_bad_steps: int = field(
         default=5, metadata={"help": "With on_bad_step=skip, stop when this many steps in a row are skipped."}
