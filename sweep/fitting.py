@@ -164,7 +164,9 @@ def _with_placeholders(model: PreTrainedModel, layout: Layout) -> Layout:
         if (error := _error(model, counted(count))) is None:
             # A model that does not count takes too few placeholders, and drops the features left over.
             more = (more for more in range(count, _MOST_PLACEHOLDERS) if _error(model, counted(more + 1)))
-            return counted(next(more, count))
+            if (most := next(more, None)) is None:
+                raise Misfit("it takes any number of placeholders, so it does not use the image or the sound")
+            return counted(most)
         errors.append(error)
         if len(errors) >= 3 and not all(_MISCOUNT.search(error) for error in errors):
             break
