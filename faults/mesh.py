@@ -1,1 +1,0 @@
-"""Faults for the mesh guard, and their healthy look-alikes."""
