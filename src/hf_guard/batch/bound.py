@@ -77,9 +77,9 @@ class Bound:
             if top <= self.high:
                 return True
             nearest_negative = top - (1 << 8 * values.itemsize)
-            if nearest_negative in self.spared and _smallest(values, None) == nearest_negative:
-                if _largest(values, None) <= self.high:
-                    return True
+            only_spared = nearest_negative in self.spared and _smallest(values, None) == nearest_negative
+            if only_spared and _largest(values, None) <= self.high:
+                return True
         elif self.low <= _smallest(values, None) and _largest(values, None) <= self.high:
             return True
         outside = values[(values < self.low) | (values > self.high)]

@@ -27,7 +27,7 @@ class Conventions:
     def __init__(self, model: nn.Module, library_code: bool) -> None:
         self._outer: Any = model
         self._model: Any = inner_model(model)
-        self._library_code = library_code
+        self.library_code = library_code
         self._modules = dict(self._model.named_modules())
 
     @cached_property
@@ -61,7 +61,7 @@ class Conventions:
         if not (rows := _rows(table)):
             return None
         spared = frozenset(id for id in self.special_ids.values() if id >= rows and field.endswith("input_ids"))
-        certain = self._library_code and field != "position_ids"
+        certain = self.library_code and field != "position_ids"
         return Bound(field, 0, rows - 1, "table", self._name(table), rows, spared=spared, direct=certain, presumed=True)
 
     def plausible(self, field: str) -> Bound | None:
@@ -104,7 +104,7 @@ class Conventions:
 
     def _label_bound(self) -> Bound | None:
         head = self._model.get_output_embeddings() if self._model is self.backbone else None
-        certain = self._library_code and (head is not None or type(self._model).__name__.endswith("Classification"))
+        certain = self.library_code and (head is not None or type(self._model).__name__.endswith("Classification"))
         if head is None:
             head = next((each for each in reversed(self._modules.values()) if isinstance(each, nn.Linear)), None)
             certain &= getattr(head, "out_features", 0) == getattr(self._model, "num_labels", None)

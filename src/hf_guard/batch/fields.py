@@ -22,6 +22,10 @@ def tensors_of(batch: Batch) -> dict[str, Tensor]:
     return found
 
 
+def top_level(batch: Batch) -> dict[str, Tensor]:
+    return {name: batch[name] for name in sorted(batch) if isinstance(batch[name], Tensor)}
+
+
 def map_tensors(value: Any, change: Callable[[str, Tensor], Any], name: str = "") -> Any:
     """A copy of the containers in `value`, with `change(name, tensor)` in place of each tensor."""
     if isinstance(value, Tensor):

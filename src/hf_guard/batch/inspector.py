@@ -10,18 +10,14 @@ from hf_guard.batch.conventions import STANDARD_FIELDS, Conventions
 from hf_guard.batch.fault import Fault
 from hf_guard.batch.fields import Batch, is_integer, is_label, map_tensors, tensors_of
 from hf_guard.batch.floats import Floats, surely_finite
-from hf_guard.batch.layouts import Layouts, broadcast_fault, looks_wrong, short_mask, suspects
 from hf_guard.batch.lengths import Lengths
 from hf_guard.batch.limits import Limits
 from hf_guard.batch.masks import MASKS, mask_faults, mask_is_plain
-from hf_guard.batch.placeholders import Placeholders
-from hf_guard.batch.rehearsal import Outcome, Rehearsal
+from hf_guard.batch.rehearsal import Rehearsal
 from hf_guard.batch.stand_in import is_library_code
+from hf_guard.batch.structure import Structure
+from hf_guard.batch.suspects import broadcast_fault
 from hf_guard.batch.watch import Watch
-
-_MOST_LAYOUTS = 2048
-_MOST_SUSPECTS_TRIED = 16
-_TOKENS_REHEARSED = 128
 
 
 class Inspector:
@@ -35,31 +31,43 @@ class Inspector:
         self._model = model
         self.library_code = is_library_code(model)
         self._free = self.library_code or rehearse_freely
-        self.conventions = Conventions(model, self.library_code)
         self.rehearse = Rehearsal(model, exact_dtypes)
+        self._unchecked: list[str] = []
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._sizes = _table_sizes(self._model)
+        self.conventions = Conventions(self._model, self.library_code)
         self.limits = Limits(self.conventions, self.rehearse)
-        self.lengths = Lengths(self.conventions, self.rehearse, self._free)
-        self._placeholders = Placeholders(self.conventions)
         self._floats = Floats(self.rehearse)
-        self._layouts = Layouts()
-        self._accepted: set[tuple[Any, ...]] = set()
-        self.unchecked: list[str] = []
+        self._structure = Structure(self.conventions, self.rehearse, self.limits, self._free)
+        for field in self.rehearse.withheld:
+            self.limits.forget(field)
+
+    @property
+    def lengths(self) -> Lengths:
+        return self._structure.lengths
+
+    @property
+    def unchecked(self) -> list[str]:
+        return [*self._structure.unchecked.values(), *self._unchecked]
 
     def inspect(self, batch: Batch) -> list[Fault]:
-        tensors = tensors_of(batch)
         faults: list[Fault] = []
-        layout = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()])
-        if layout not in self._accepted or (self._placeholders.ids and not self._placeholders.is_familiar(batch)):
-            batch = self._check_layout(batch, layout, faults)
-            tensors = tensors_of(batch)
+        tensors = tensors_of(batch)
+        if (mended := self._structure.check(batch, tensors, faults)) is not batch:
+            tensors = tensors_of(mended)
         for name, tensor in tensors.items():
             if not self._surely_sound(name, tensor):
-                faults += self._examine(batch, name, tensor)
+                faults += self._examine(mended, name, tensor)
+        if faults and self._sizes != _table_sizes(self._model):  # as after resize_token_embeddings
+            self._start_afresh()
+            return self.inspect(batch)
         return faults
 
     def inspect_after_error(self, batch: Batch) -> list[Fault]:
         """Look again, taking nothing for familiar, at a batch on which the real model raised."""
-        self._layouts, self._accepted, self._free = Layouts(), set(), True
+        self._structure = Structure(self.conventions, self.rehearse, self.limits, freely=True)
         return [fault for fault in self.inspect(batch) if fault.certain]
 
     def watch(self, batch: Batch) -> tuple[dict[str, Any], Watch]:
@@ -85,14 +93,13 @@ class Inspector:
 
     def withhold(self, fields: Iterable[str]) -> None:
         """These fields do not reach `forward` as they are, so the model's limits say nothing about them."""
-        for field in fields:
-            self.rehearse.withheld.add(field)
-            self.limits.forget(field)
-        self._layouts, self._accepted = Layouts(), set()
+        if fields := set(fields):
+            self.rehearse.withheld |= fields
+            self._start_afresh()
 
     def cannot_check(self, what: str) -> None:
-        if what not in self.unchecked:
-            self.unchecked.append(what)
+        if what not in self._unchecked:
+            self._unchecked.append(what)
 
     def _is_users_own(self, name: str, batch: Batch) -> bool:
         return not self.library_code and name not in STANDARD_FIELDS and self.rehearse.takes(name, batch)
@@ -109,10 +116,7 @@ class Inspector:
         if not (bounds := self.limits.bounds(name, floating)) or dtype is torch.bool:
             return True
         values = (tensor.detach().float() if floating else tensor).numpy()
-        for bound in bounds:
-            if not bound.holds(values):
-                return False
-        return True
+        return all(bound.holds(values) for bound in bounds)
 
     def _examine(self, batch: Batch, name: str, tensor: Tensor) -> list[Fault]:
         if tensor.is_floating_point():
@@ -121,86 +125,9 @@ class Inspector:
         elif name in MASKS:
             return mask_faults(batch, name, tensor, self.conventions.backbone is not None)
         elif not self.library_code and any(bound.presumed for bound in self.limits.bounds(name)):
-            self._learn(self.rehearse(batch), batch)
+            self.limits.learn_from_rehearsal(self.rehearse(batch), batch)
         return [fault] if (fault := self.limits.judge(batch, name, tensor)) else []
 
-    def _check_layout(self, batch: Batch, layout: tuple[Any, ...], faults: list[Fault]) -> Batch:
-        """Add the faults of length, shape and dtype, and return the batch without them."""
-        reusable = True
-        for name, value in batch.items():
-            if self._is_sequence(name, value) and value.shape[-1] > self.lengths.surely_fit:
-                reusable = False  # the verdict may depend on the padding
-                if fault := self.lengths.check(batch, name):
-                    faults.append(fault)
-                    batch = fault.mend(batch) if fault.mend else batch
-        if not (self._layouts.is_familiar(batch) and self._placeholders.is_familiar(batch)):
-            found = self._rehearse_layout(batch) if self._free or looks_wrong(batch) else []
-            faults += found
-            if certain := [fault for fault in found if fault.certain]:
-                return certain[0].mend(batch) if certain[0].mend else batch
-            self._layouts.accept(batch)
-            self._placeholders.accept(batch)
-            if self._placeholders.irregular:
-                self.cannot_check("placeholders against features (their ratio differs from batch to batch)")
-        if reusable:
-            if len(self._accepted) >= _MOST_LAYOUTS:
-                self._accepted.clear()
-            self._accepted.add(layout)
-        return batch
 
-    def _is_sequence(self, name: str, value: Any) -> bool:
-        if not isinstance(value, Tensor) or value.ndim < 2 or not value.numel() or not is_integer(value):
-            return False
-        if self.conventions.backbone is None:
-            return value.ndim == 2 and not is_label(name) and not name.endswith("mask")
-        return name in ("input_ids", "decoder_input_ids") or (name == "labels" and self.conventions.encoder_decoder)
-
-    def _rehearse_layout(self, batch: Batch) -> list[Fault]:
-        if self.library_code and self.rehearse.takes("attention_mask", batch) and (fault := short_mask(batch)):
-            if self.rehearse.possible:
-                return [fault]
-        new = self._layouts.is_new_kind(batch)
-        outcome = self.rehearse(short) if new and (short := _shortened(batch)) else None
-        if outcome is None or not outcome.passed:
-            outcome = self.rehearse(batch, () if self._placeholders.ids and not new else (0, 1))
-        if new:
-            self._learn(outcome, batch)
-        if outcome.passed:
-            return [broadcast_fault(name, *shapes) for name, shapes in outcome.broadcasts.items()]
-        if outcome.failed and outcome.error:
-            if fault := self._placeholders.fault(batch, outcome.error):
-                return [fault]
-            harmless = self.limits.harmless(batch)
-            if _differs(harmless, batch) and (control := self.rehearse(harmless)).passed:
-                self._learn(control, harmless)
-                return []  # the model tests values itself; their own check names them
-            head = self.conventions.bound("labels")
-            taken = {name: value for name, value in batch.items() if self.rehearse.takes(name, batch)}
-            for _, suspect in zip(
-                range(_MOST_SUSPECTS_TRIED), suspects(taken, head.size if head else None), strict=False
-            ):
-                if suspect.mend and (control := self.rehearse(suspect.mend(harmless))).passed:
-                    self._learn(control, batch)
-                    return [suspect]
-        if new and self.rehearse.possible:
-            why = str(outcome.error).partition("\n")[0][:120]
-            self.cannot_check(f"shapes, dtypes and inputs with unusual names (a weightless copy of the model: {why})")
-        return []
-
-    def _learn(self, outcome: Outcome, batch: Batch) -> None:
-        taken = [name for name in tensors_of(batch) if self.rehearse.takes(name, batch)] if outcome.passed else []
-        # A batch in which every label is ignored, or every id a placeholder, may never reach the limit.
-        self.limits.learn(outcome.bounds, batch, [name for name in taken if name not in ("input_ids", "labels")])
-
-
-def _shortened(batch: Batch) -> dict[str, Any] | None:
-    """A long batch of text alone, cut short: that shows the same limits sooner."""
-    shapes = {tensor.shape[1:] for tensor in tensors_of(batch).values() if tensor.ndim > 1}
-    if len(shapes) != 1 or len(shape := shapes.pop()) != 1 or shape[0] <= _TOKENS_REHEARSED or "input_ids" not in batch:
-        return None
-    return map_tensors(batch, lambda _, tensor: tensor[:, :_TOKENS_REHEARSED] if tensor.ndim == 2 else tensor)
-
-
-def _differs(one: Batch, other: Batch) -> bool:
-    theirs = tensors_of(other)
-    return any(is_integer(each) and not each.equal(theirs[name]) for name, each in tensors_of(one).items())
+def _table_sizes(model: nn.Module) -> list[Any]:
+    return [vars(each).get("num_embeddings") or vars(each).get("out_features") for each in model.modules()]

@@ -1,177 +1,77 @@
-"""Shapes and dtypes: which batches look like ones that the model took, and what is wrong with one that it refuses."""
+"""Tells batches that are shaped like earlier ones from those that the model must be asked about."""
 
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import Batch, dtype_name, is_integer, is_label, row_count
+from hf_guard.batch.fields import Batch, is_integer, top_level
 
-_TOKEN_FIELDS = ("attention_mask", "token_type_ids")
+_MOST_RECORDS = 16
+_FEW_TOKENS = 8
+
+
+@dataclass
+class _Kind:
+    """What all accepted batches with the same fields, dtypes and numbers of axes had in common."""
+
+    equal_axes: set[Any]
+    spans: dict[tuple[str, int], tuple[int, int]] = field(default_factory=dict)
+    records: int = 0
 
 
 class Layouts:
-    """Remembers what all accepted batches had in common. Each such regularity can be broken only once."""
+    """Each regularity can be broken only once, and a new largest or smallest size counts only so often."""
 
     def __init__(self) -> None:
-        self._regularities: dict[frozenset[Any], set[Any]] = {}
-
-    def is_familiar(self, batch: Batch) -> bool:
-        known = self._regularities.get(_kind(batch))
-        return known is not None and known <= _regularities(batch)
+        self._kinds: dict[frozenset[Any], _Kind] = {}
+        self._taken: dict[frozenset[Any], dict[str, torch.Size]] = {}
 
     def is_new_kind(self, batch: Batch) -> bool:
-        return _kind(batch) not in self._regularities
+        return _kind(batch) not in self._kinds
+
+    def is_familiar(self, batch: Batch) -> bool:
+        kind = self._kinds.get(_kind(batch))
+        if kind is None or not kind.equal_axes <= _equal_axes(batch):
+            return False
+        within = (kind.spans[axis][0] <= size <= kind.spans[axis][1] for axis, size in _sizes(batch).items())
+        return kind.records >= _MOST_RECORDS or all(within)
 
     def accept(self, batch: Batch) -> None:
-        held = _regularities(batch)
-        self._regularities[_kind(batch)] = self._regularities.get(_kind(batch), held) & held
+        kind = self._kinds.setdefault(_kind(batch), _Kind(_equal_axes(batch)))
+        kind.equal_axes &= _equal_axes(batch)
+        kind.records += 1
+        for axis, size in _sizes(batch).items():
+            low, high = kind.spans.get(axis, (size, size))
+            kind.spans[axis] = min(low, size), max(high, size)
 
+    def taken(self, batch: Batch) -> None:
+        """The stand-in ran this batch to the end."""
+        self._taken[_kind(batch)] = {name: tensor.shape for name, tensor in top_level(batch).items()}
 
-def _fields(batch: Batch) -> dict[str, Tensor]:
-    return {name: value for name, value in sorted(batch.items()) if isinstance(value, Tensor)}
+    def last_taken(self, batch: Batch) -> dict[str, torch.Size] | None:
+        return self._taken.get(_kind(batch))
 
 
 def _kind(batch: Batch) -> frozenset[Any]:
-    return frozenset((name, tensor.dtype, tensor.ndim) for name, tensor in _fields(batch).items())
+    return frozenset((name, tensor.dtype, tensor.ndim) for name, tensor in top_level(batch).items())
 
 
-def _regularities(batch: Batch) -> set[Any]:
-    fields = _fields(batch)
-    axes = [(name, axis, size) for name, tensor in fields.items() for axis, size in enumerate(tensor.shape)]
-    equal_axes = {
+def _equal_axes(batch: Batch) -> set[Any]:
+    axes = [(name, axis, size) for name, tensor in top_level(batch).items() for axis, size in enumerate(tensor.shape)]
+    return {
         (one[:2], other[:2])
         for one, other in combinations(axes, 2)
         if one[2] == other[2] and one[0] != other[0] and (one[1] == 0) == (other[1] == 0)
     }
-    fixed_sizes = {each for each in axes if each[1] > 1 or (each[1] == 1 and not is_integer(fields[each[0]]))}
-    return equal_axes | fixed_sizes
 
 
-def looks_wrong(batch: Batch) -> bool:
-    """By the usual meaning of the usual names."""
-    ids = batch.get("input_ids")
-    if not isinstance(ids, Tensor):
-        return False
-    companions = [batch[name] for name in _TOKEN_FIELDS if isinstance(batch.get(name), Tensor)]
-    return (
-        ids.dtype not in (torch.long, torch.int)
-        or (ids.ndim == 3 and ids.shape[1] == 1)
-        or any(each.ndim == ids.ndim and each.shape != ids.shape for each in companions)
-    )
-
-
-def short_mask(batch: Batch) -> Fault | None:
-    """transformers pads a mask that is too short, and so hides the tokens past its end."""
-    ids, mask = batch.get("input_ids"), batch.get("attention_mask")
-    if not (isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.ndim == mask.ndim == 2):
-        return None
-    if mask.shape[1] >= ids.shape[1] or any(tensor.is_floating_point() for tensor in _fields(batch).values()):
-        return None
-    return _mismatch("attention_mask", mask, "input_ids", ids, 1)
-
-
-def suspects(batch: Batch, classes: int | None) -> Iterator[Fault]:
-    """What may be wrong with a batch that the model refuses. The one whose mend the model takes is the fault."""
-    fields = _fields(batch)
-    stray = {name: tensor for name, tensor in fields.items() if tensor.ndim > 2 and tensor.shape[1] == 1}
-    for names in dict.fromkeys([tuple(stray), *((name,) for name in stray)]) if stray else ():
-        yield Fault(
-            "batch.shape",
-            names[0],
-            f"{names[0]} has shape {list(stray[names[0]].shape)}: its second axis is one too many for the model.",
-            "Do not pass return_tensors='pt' when preparing single rows, or take [0] of each field.",
-            mend=_changing(names, lambda tensor: tensor.squeeze(1)),
-        )
-    yield from _dtype_suspects(fields)
-    for name, tensor in fields.items():
-        main_name = _main_input(fields, name)
-        main = fields[main_name]
-        for axis in range(min(2, tensor.ndim, main.ndim)):
-            if tensor.shape[axis] != main.shape[axis] and tensor.numel():
-                yield _mismatch(name, tensor, main_name, main, axis)
-    yield from _label_shape_suspects(batch, fields, classes)
-
-
-def _main_input(fields: dict[str, Tensor], name: str) -> str:
-    decoders = name.startswith("decoder_") or name == "labels"
-    for main in ("decoder_input_ids",) * decoders + ("labels",) * name.startswith("decoder_") + ("input_ids",):
-        if main in fields and (main != name or main == "input_ids"):
-            return main
-    return max(fields, key=lambda each: fields[each].numel())
-
-
-def _dtype_suspects(fields: dict[str, Tensor]) -> Iterator[Fault]:
-    for dtype in (torch.long, torch.float32, torch.bfloat16, torch.float16):
-        others = {name: each for name, each in fields.items() if each.dtype not in (dtype, torch.bool)}
-        if dtype is torch.long:
-            names = [
-                name for name, each in others.items() if not each.is_floating_point() or (each == each.round()).all()
-            ]
-        else:
-            names = [name for name, each in others.items() if not name.endswith(("_ids", "mask"))]
-            names = [name for name in names if dtype is torch.float32 or others[name].is_floating_point()]
-        groups = [(name,) for name in names] + [tuple(names)] * (len(names) > 1)
-        for group in groups:
-            name, wanted = group[0], dtype_name(dtype)
-            fix = f"Cast {' and '.join(group)} to {wanted} in the dataset or the collator."
-            if is_label(name):
-                fix += " Class numbers are int64; multi-label and regression targets are float32."
-            message = f"{name} is {dtype_name(fields[name].dtype)}, but the model takes {wanted} there."
-            yield Fault("batch.dtype", name, message, fix, mend=_changing(group, lambda each, to=dtype: each.to(to)))
-
-
-def _label_shape_suspects(batch: Batch, fields: dict[str, Tensor], classes: int | None) -> Iterator[Fault]:
-    if (labels := fields.get("labels")) is None:
-        return
-    rows = row_count(batch)
-    forms = [
-        ("one class number for each row", (rows,), torch.long),
-        ("one number for each row", (rows,), torch.float32),
-    ]
-    if "input_ids" in fields:
-        forms.append(("one label for each token", tuple(fields["input_ids"].shape), torch.long))
-    if classes:
-        forms.append((f"{classes} floats for each row", (rows, classes), torch.float32))
-    for meaning, shape, dtype in sorted(forms, key=lambda form: len(form[1]) != labels.ndim):
-        yield Fault(
-            "batch.shape",
-            "labels",
-            f"labels has shape {list(labels.shape)} ({dtype_name(labels.dtype)}), but the model's loss takes "
-            f"{meaning}: {list(shape)} ({dtype_name(dtype)}).",
-            "Give the labels that form, or load the model with the head, num_labels and problem_type that they need.",
-            mend=_changing(("labels",), lambda _, shape=shape, dtype=dtype: torch.zeros(shape, dtype=dtype)),
-        )
-
-
-def _mismatch(name: str, tensor: Tensor, main_name: str, main: Tensor, axis: int) -> Fault:
-    places = torch.arange(main.shape[axis]).clamp(max=tensor.shape[axis] - 1)
-    return Fault(
-        "batch.shape",
-        name,
-        f"{name} has shape {list(tensor.shape)}, but {main_name} has {list(main.shape)}.",
-        f"Pad and truncate {name} together with {main_name}." if axis else f"Give {name} one entry for each row.",
-        mend=_changing((name,), lambda tensor: tensor.index_select(axis, places)),
-    )
-
-
-def _changing(names: tuple[str, ...], change: Callable[..., Tensor]) -> Callable[[Batch], dict[str, Any]]:
-    return lambda batch: {name: change(value) if name in names else value for name, value in batch.items()}
-
-
-def broadcast_fault(name: str, predictions: torch.Size, targets: torch.Size) -> Fault:
-    return Fault(
-        "batch.shape",
-        name,
-        f"The loss compares predictions of shape [rows{_rest(predictions)}] with {name} of shape "
-        f"[rows{_rest(targets)}], so each prediction is held against every row's label.",
-        "Give both the same shape, for instance with squeeze(-1) on the predictions.",
-        certain=False,
-    )
-
-
-def _rest(shape: torch.Size) -> str:
-    return "".join(f", {size}" for size in shape[1:])
+def _sizes(batch: Batch) -> dict[tuple[str, int], int]:
+    """Text may have any length between a few tokens and the limit that `Lengths` watches."""
+    return {
+        (name, axis): min(size, _FEW_TOKENS) if is_integer(tensor) and axis in (1, tensor.ndim - 1) else size
+        for name, tensor in top_level(batch).items()
+        for axis, size in enumerate(tensor.shape)
+        if axis
+    }

@@ -59,6 +59,11 @@ class Lengths:
         if width <= side.clear_width and longest <= side.clear_tokens:
             return None
         row = take_rows(batch, [int(tokens.argmax())]) if separable(batch) else batch
+        other = (
+            "input_ids" if self._is_decoders(field) else "decoder_input_ids" if "decoder_input_ids" in row else "labels"
+        )
+        if self._two_sides and isinstance(row.get(other), Tensor) and row[other].ndim > 1:
+            row = self._cut(row, other, max(1, self.surely_fit))  # it may be too long as well
         if side.limit is None:
             self._find_limit(side, row, field, longest)
         if side.limit is None or width <= side.limit:

@@ -37,9 +37,6 @@ class Limits:
         bound = self._conventions.bound(field) if seen is None else None
         return seen or [each for each in [bound or self._conventions.plausible(field)] if each]
 
-    def was_seen(self, field: str) -> bool:
-        return field in self._seen
-
     def learn(self, bounds: Iterable[Bound], batch: Batch, unlimited: Iterable[str] = ()) -> None:
         """Take the bounds that a forward pass showed. The `unlimited` fields have no others."""
         found: dict[str, dict[tuple[object, ...], Bound]] = {field: {} for field in unlimited}
@@ -55,6 +52,11 @@ class Limits:
                 if is_label(field) and not bound.direct and field in tensors and is_integer(tensors[field]):
                     bound.spared |= {IGNORE_INDEX} - bound.refused
         self._known.clear()
+
+    def learn_from_rehearsal(self, outcome: Outcome, batch: Batch) -> None:
+        taken = [name for name in tensors_of(batch) if self._rehearse.takes(name, batch)] if outcome.passed else []
+        # A batch in which every label is ignored, or every id a placeholder, may never reach the limit.
+        self.learn(outcome.bounds, batch, [name for name in taken if name not in ("input_ids", "labels")])
 
     def forget(self, field: str) -> None:
         self._seen[field] = []

@@ -18,7 +18,7 @@ _OFFSETS = {"add", "radd", "iadd", "sub", "isub"}
 _REARRANGING = {"reshape", "flatten", "repeat", "repeat_interleave", "tile", "roll", "flip"}
 _JOINING = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
 _SELECTING = {"getitem", "index_select", "gather", "masked_select"}
-_REPLACING = {"masked_fill", "where", "setitem", "mul", "imul"}
+_REPLACING = {"masked_fill", "where", "setitem", "clamp", "mul", "imul"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class Origins:
         elif target.is_floating_point() and (name in _OFFSETS or "mul" in name):
             pass  # arithmetic, not indexing
         elif name in _OFFSETS and len(followed) == 2 and "sub" in name and target is not subject:
-            self._follow_difference(*followed, target)
+            self._follow_difference(followed[0], followed[1], target)
+            return
         elif name in _OFFSETS and len(followed) == 1 and ("add" in name or followed[0] is subject):
             twin = self._twin(followed[0])
         elif name in _JOINING:
@@ -76,8 +77,8 @@ class Origins:
             twin = func(self._twin(subject), args[1] if len(args) > 1 else kwargs["pad"])
         elif name in _REARRANGING or name in _SELECTING:
             twin = func(self._twin(subject), *_on_cpu(args[1:]), **{k: _on_cpu(v) for k, v in kwargs.items()})
-        elif name in _REPLACING and not kwargs.keys() - {"value"}:
-            twin = self._replaced(name, func, args, followed)
+        elif name in _REPLACING and not kwargs.keys() - {"value", "min"}:
+            twin = self._replaced(name, func, args, followed, target)
         if name in _SELECTING or (name in _REPLACING and not _plain_slices(name, args)):
             data = [subject] if name in _SELECTING else followed
             self.masked.update(source.field for each in data for source, _, _ in self.sources(each))
@@ -86,7 +87,9 @@ class Origins:
         elif self.follows(target):
             self._write(target, torch.tensor(0))
 
-    def _replaced(self, name: str, func: Any, args: tuple[Any, ...], followed: list[Tensor]) -> Tensor | None:
+    def _replaced(
+        self, name: str, func: Any, args: tuple[Any, ...], followed: list[Tensor], result: Tensor
+    ) -> Tensor | None:
         if name == "setitem":
             twin = self._twin(args[0]).clone()
             twin[_on_cpu(args[1])] = self._twin(args[2])
@@ -96,6 +99,8 @@ class Origins:
         if name == "where" and len(args) == 3:
             chosen, other = args[1:] if func is torch.where else args[::2]
             return torch.where(args[func is not torch.where].cpu(), self._twin(chosen), self._twin(other))
+        if name == "clamp" and len(args) == 1:  # from below only, as for padding
+            return self._twin(args[0]) * (args[0] == result).cpu()
         if "mul" in name:  # by a mask
             factor = torch.as_tensor(args[args[0] is followed[0]]).cpu()
             return self._twin(followed[0]) * (factor == 1) if ((factor == 0) | (factor == 1)).all() else None

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-
 from transformers.utils.logging import warning_once
 
 from hf_guard.batch.bound import Bound
@@ -82,7 +81,15 @@ class Rehearsal:
         self._takes_more = any(each.kind is each.VAR_KEYWORD for each in self.parameters)
         self.withheld: set[str] = set()
         """Fields that Trainer takes out before `forward`."""
-        self.possible = True
+        self.reaches_forward = True
+        """False where the batch is reshaped on its way, so that running it as it is would show nothing."""
+        self.training: bool | None = None
+        """The mode to run in; by default the model's."""
+        self._unbuildable: CannotRehearse | None = None
+
+    @property
+    def possible(self) -> bool:
+        return self.reaches_forward and self._unbuildable is None
 
     def takes(self, name: str, batch: Batch) -> bool:
         """Whether `forward` gets this field. `**kwargs` counts only where the main input goes that way too."""
@@ -96,24 +103,24 @@ class Rehearsal:
     def __call__(self, batch: Batch, rows: Sequence[int] = (0, 1), watch_floats: bool = False) -> Outcome:
         """Run these rows of the batch, or all of it where none are given or they cannot be told apart."""
         given = {name: value for name, value in batch.items() if self.takes(name, batch) and _is_data(value)}
-        if 0 < len(rows) < row_count(given) and separable(given):
-            # One image for each row need not mean that each row holds one, so a failure proves nothing yet.
-            if not (outcome := self._run(take_rows(given, rows), watch_floats)).failed:
-                return outcome
+        few = 0 < len(rows) < row_count(given) and separable(given)
+        # One image for each row need not mean that each row holds one, so a failure proves nothing yet.
+        if few and not (outcome := self._run(take_rows(given, rows), watch_floats)).failed:
+            return outcome
         return self._run(given, watch_floats)
 
     def _run(self, given: Batch, watch_floats: bool) -> Outcome:
         too_long = isinstance(ids := given.get("input_ids"), Tensor) and max(ids.shape, default=0) > MOST_TOKENS
         if not self.possible or not given or too_long:
-            return Outcome(WITHHELD)
-        outcome = Outcome()
+            return Outcome(self._unbuildable or WITHHELD)
+        outcome, training = Outcome(), self._model.training if self.training is None else self.training
         with _without_side_effects():
             try:
                 # A fresh one each time: `forward` may change the model, as when it settles `config.problem_type`.
-                stand_in = StandIn(self._model, self._exact_dtypes)
+                stand_in = StandIn(self._model, self._exact_dtypes, training)
             except Exception as error:
-                self.possible = False
-                return Outcome(error if isinstance(error, CannotRehearse) else CannotRehearse(repr(error)))
+                self._unbuildable = CannotRehearse(str(error))
+                return Outcome(self._unbuildable)
             tracer = Tracer(stand_in.model)
 
             def prepared(name: str, tensor: Tensor) -> Tensor:
@@ -144,7 +151,7 @@ class _Stage(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        if name in _QUERIES:
+        if name in _QUERIES or torch._C._are_functorch_transforms_active():  # masks are built under vmap
             return func(*args, **kwargs)
         self._operations += 1
         if self._operations > _MOST_OPERATIONS:

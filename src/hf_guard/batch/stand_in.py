@@ -18,6 +18,7 @@ MOST_ELEMENTS_HELD = 2**15
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "peft", "timm", "accelerate", "trl"}
 _HOOK_TABLES = {name for name in vars(nn.Module()) if "hook" in name and name != "_is_full_backward_hook"}
 _PATCHES = {"forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl"}
+_RECOMPUTING = ("gradient_checkpointing", "activation_checkpointing")
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -50,10 +51,10 @@ def _is_quantized_linear(module: nn.Module) -> bool:
 
 
 class StandIn:
-    def __init__(self, model: nn.Module, exact_dtypes: bool) -> None:
+    def __init__(self, model: nn.Module, exact_dtypes: bool, training: bool) -> None:
         if (getattr(model, "tp_size", None) or 1) > 1:
             raise CannotRehearse("its weights are split over ranks")
-        self._exact_dtypes = exact_dtypes
+        self._exact_dtypes, self._training = exact_dtypes, training
         self._copies: dict[int, Any] = {}
         self._configs: dict[int, Any] = {}
         self._constant = cache(lambda shape, dtype: torch.full(shape, FILLER, dtype=dtype, device="cpu"))
@@ -112,7 +113,8 @@ class StandIn:
                 own[key] = {child: self._copy(item) for child, item in dict.items(value)}
             elif key not in _PATCHES:
                 own[key] = self._copy(value)
-        own["training"] = False
+        own["training"] = self._training
+        own.update({switch: False for switch in _RECOMPUTING if own.get(switch) is True})
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:
@@ -128,6 +130,8 @@ class StandIn:
         twin = copy.deepcopy(config, self._configs)
         if twin._attn_implementation not in (None, "eager", "sdpa"):
             twin._attn_implementation = "eager"
+        if getattr(twin, "_experts_implementation", None):
+            twin._experts_implementation = "eager"
         return twin
 
 

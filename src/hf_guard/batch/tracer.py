@@ -85,6 +85,13 @@ class Tracer:
         if "index" in kwargs and func.__name__ in ("gather", "index_select"):
             kwargs = dict(kwargs)
             args = (*args, *(kwargs.pop(name) for name in ("dim", "index") if name in kwargs))
+        if (
+            func.__name__ == "__getitem__"
+            and type(args[1]) is tuple
+            and args[1][1:]
+            and all(map(_is_whole, args[1][1:]))
+        ):
+            args = (args[0], args[1][0]) if isinstance(args[1][0], Tensor) else args  # table[ids, :]
         parts = args[0] if args and type(args[0]) in (list, tuple) else args
         if not any(map(follows, parts)):
             return run(func, args, kwargs)
@@ -146,6 +153,10 @@ class Tracer:
     def _is_head(self, name: str, size: int) -> bool:
         layers = [each for each, module in self._model.named_modules() if "out_features" in vars(module)]
         return size not in self._axis_sizes or any(f"{last}.".startswith(f"{name}.") for last in layers[-1:])
+
+
+def _is_whole(index: Any) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
 
 
 def _lanes(source: Source, places: Tensor, offsets: Tensor) -> Iterator[tuple[Lane | None, int, Tensor]]:

@@ -59,7 +59,7 @@ class _Followed(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             watches = (vars(each).get("watch") for each in tensors_in((args, *kwargs.values())))
             watch = next((each for each in watches if each and each.tracer), None)
-            if watch is None or func.__name__ == "__get__":
+            if watch is None or func.__name__ == "__get__" or torch._C._are_functorch_transforms_active():
                 return func(*args, **kwargs)
             result = watch.tracer.observe(func, args, kwargs, lambda func, args, kwargs: func(*args, **kwargs))
             # A blank tensor made from a followed one is often filled from it next, as when labels are shifted.

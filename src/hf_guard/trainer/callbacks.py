@@ -55,7 +55,7 @@ class _Guards(TrainerCallback):
     def _start(self, args: Any, state: Any, control: Any, handed: dict[str, Any], trainer: Any = None) -> Run | None:
         if not self._closed and switched_on():
             self._ledger.forget_repeats()
-            self._run = Run(self.config, self._ledger, (*self._parts, *reporting.PARTS), trainer)
+            self._run = Run(self.config, self._ledger, dict.fromkeys((*self._parts, *reporting.PARTS)), trainer)
             self._run.handle("on_init_end", args, state, control, handed)
         return self._run
 

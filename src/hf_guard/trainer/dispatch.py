@@ -94,7 +94,7 @@ class Dispatcher:
         if close := getattr(part, "close", None):
             with suppress(Exception):
                 close()
-        family = part.codes[0].partition(".")[0] if part.codes else "step"
+        family = part.codes[0].partition(".")[0] if part.codes else part.family
         self._report(
             Finding(
                 f"{family}.check-failed",

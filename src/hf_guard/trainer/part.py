@@ -36,6 +36,8 @@ class Part:
 
     codes: ClassVar[tuple[str, ...]] = ()
     """What it reports. With all of these ignored, the part is never made."""
+    family: ClassVar[str] = "step"
+    """The guard that a part without codes belongs to."""
 
     def __init__(self, run: "Run") -> None:
         self.run = run
