@@ -1,1 +1,0 @@
-"""Faults for the step guard, and their healthy look-alikes."""

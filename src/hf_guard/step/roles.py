@@ -1,0 +1,65 @@
+"""Which parameters a run exists to train: its adapters and its heads. Other parts may idle by design."""
+
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+_ADAPTER = re.compile(r"(^|[._])(lora|ia3|adapters?|prompt_encoder)([._]|$)", re.IGNORECASE)
+_HEAD = re.compile(r"(^|_)(heads?|classifiers?|cls|score|regressor|qa_outputs|fc)\d*($|_)")
+
+
+@dataclass(eq=False)
+class Role:
+    kind: str
+    parameters: dict[str, Tensor]
+    may_take_turns: bool = False
+    """One head of several, which may wait for its task."""
+
+
+def without_adapters(model: Any) -> Any:
+    """The model inside the wrappers of PEFT and torch.compile."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def from_library(model: nn.Module) -> bool:
+    return type(without_adapters(model)).__module__.startswith("transformers.")
+
+
+def roles(model: nn.Module) -> list[Role]:
+    """Groups of trainable parameters, of which at least one must get a gradient."""
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    names = {id(parameter): name for name, parameter in trainable.items()}
+
+    def trainable_in(*modules: nn.Module) -> dict[str, Tensor]:
+        return {names[id(p)]: p for module in modules for p in module.parameters() if id(p) in names}
+
+    inner = without_adapters(model)
+    injected = [
+        layer
+        for module in model.modules()
+        for name in getattr(type(module), "adapter_layer_names", ())
+        if isinstance(layer := getattr(module, name, None), nn.Module)
+    ]
+    adapters = trainable_in(*injected)
+    if not adapters and (
+        inner is not model or not from_library(model)
+    ):  # some architectures have adapters of their own
+        adapters = {name: parameter for name, parameter in trainable.items() if _ADAPTER.search(name)}
+    heads = {name: child for name, child in inner.named_children() if _HEAD.search(name) and [*child.parameters()]}
+
+    found = [Role("model", trainable), Role("adapter", adapters)]
+    if all(map(trainable_in, heads.values())):  # a frozen one may be the one in use
+        found.append(Role("head", trainable_in(*heads.values())))
+    built_in = _set_by_transformers(type(inner))
+    found += [Role("head", trainable_in(heads[name]), may_take_turns=True) for name in heads if name not in built_in]
+    return [role for role in found if role.parameters]
+
+
+def _set_by_transformers(kind: type) -> set[str]:
+    """The attributes that belong to an architecture, as opposed to those that a user added."""
+    constructors = [vars(base).get("__init__") for base in kind.__mro__ if base.__module__.startswith("transformers.")]
+    return {name for method in filter(None, constructors) for name in inspect.unwrap(method).__code__.co_names}
