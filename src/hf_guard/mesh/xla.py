@@ -16,6 +16,10 @@ def has_replicas() -> bool:
     return native._xla_runtime_is_initialized() and native._xla_get_replication_devices_count() > 1
 
 
+def has_other_hosts() -> bool:
+    return xr.is_spmd() and xr.process_count() > 1
+
+
 class XlaRanks(Ranks):
     lazy = True
 

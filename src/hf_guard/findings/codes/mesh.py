@@ -26,5 +26,57 @@ CODES: tuple[Code, ...] = (
         "Switches the optimizer to its plain twin, which does the same arithmetic.",
         "Set `optim='adamw_torch'`.",
     ),
+    Code(
+        "mesh.untied-weights",
+        "Moving a model to XLA turns a shared parameter into two. Trainer ties them again only if the outermost model "
+        "has `tie_weights`; otherwise they train apart in silence.",
+        "Ties again what a transformers model inside yours declares as tied. Warns of a linear layer whose weight is "
+        "an exact copy of an embedding table.",
+        "Give the outermost model a `tie_weights()` method.",
+    ),
+    Code(
+        "mesh.changing-shapes",
+        "On XLA, an input has had more than 5 lengths (more than 32 if they are multiples of 8), or more than 16 "
+        "numbers of rows. Each is compiled anew, which can take longer than the training.",
+        "Warns once.",
+        "Pad to one length, or set `pad_to_multiple_of` in the collator.",
+    ),
+    Code(
+        "mesh.weights-differ",
+        "Ranks that should hold the same model do not. Nothing broadcasts the initial weights on XLA, and nothing "
+        "compares them later on any back end; only rank 0's are saved.",
+        "Stops a run whose ranks start differently. Warns once if they drift apart, which is checked before each "
+        "save, at the last step, and at a logging step once in 100 steps.",
+        "Set the same seed on every rank before building the model, and change weights on all ranks alike.",
+    ),
+    Code(
+        "mesh.uneven-batches",
+        "The ranks have different numbers of training or evaluation batches. Trainer hangs, or fails with a closed "
+        "connection, when the first rank is done.",
+        "Stops all ranks before that. Only warns where `max_steps` keeps them in step and nothing is done per epoch.",
+        "Give every rank the whole dataset and leave `even_batches` on, or cut the ranks' shares to one length.",
+    ),
+    Code(
+        "mesh.out-of-step",
+        "One rank logs, evaluates, saves or stops while another goes on training, usually because a callback decided "
+        "from something that only its rank knows. Trainer hangs, or mixes up their messages.",
+        "Stops each rank that can still be reached, with what it and the other were doing.",
+        "Set the fields of `TrainerControl` alike on all ranks.",
+    ),
+    Code(
+        "mesh.data-parallel",
+        "Several GPUs are visible and the script was started without a launcher, so Trainer uses `nn.DataParallel` "
+        "and multiplies the batch size by their number.",
+        "Warns once.",
+        "Start the script with `torchrun --nproc_per_node N`, or set `CUDA_VISIBLE_DEVICES=0`.",
+    ),
+    Code(
+        "mesh.replica-state",
+        "A DataParallel replica lacks something that the model has: its `parameters()` are empty, and tensors kept in "
+        "plain attributes stay on the first device. `forward` fails with `StopIteration` or a device mismatch.",
+        "Gives every replica its `parameters()` back, without a finding. After a device mismatch it names the modules "
+        "and attributes: `GuardedTrainer` in place of torch's error, the callback beside it.",
+        "Register the tensor as a buffer, or start the script with `torchrun`.",
+    ),
     check_failed("mesh"),
 )
