@@ -1,0 +1,1 @@
+"""Speed and memory, each measured against the stock Trainer in one run."""
