@@ -12,6 +12,11 @@ class Code:
     """What the guard does, and where the callback and `GuardedTrainer` differ."""
     fix: str
 
+    @property
+    def sections(self) -> dict[str, str]:
+        """The entry as `hf-guard explain` and the docs show it."""
+        return {"What happened": self.meaning, "What the guard does": self.response, "Fix": self.fix}
+
 
 def check_failed(family: str) -> Code:
     return Code(
