@@ -1,0 +1,29 @@
+"""How the reader speaks: an error for what it cannot read, a warning for what it had to decide."""
+
+import logging
+from pathlib import Path
+
+from hf_guard.findings import escape
+
+_logger = logging.getLogger("hf_guard.files")
+
+
+class FileProblem(ValueError):
+    """A file cannot be read as rows. The message is one line that names the file, the place and the cause."""
+
+
+def problem(path: Path, cause: str, line: int | None = None) -> FileProblem:
+    return FileProblem(_placed(path, cause, line))
+
+
+def note(path: Path, decision: str, line: int | None = None) -> None:
+    _logger.warning(_placed(path, decision, line))
+
+
+def excerpt(text: str, most: int = 60) -> str:
+    text = text.strip()
+    return repr(text if len(text) <= most else text[:most] + "...")
+
+
+def _placed(path: Path, text: str, line: int | None) -> str:
+    return escape(f"{path}{f', line {line}' if line else ''}: {text}")
