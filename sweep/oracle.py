@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import default_data_collator
 
 from sweep.fitting import refusal
@@ -41,6 +44,18 @@ class Probe:
         return f"{self.field}{place} = {self.value}" + "".join(f", no {name}" for name in self.without)
 
 
+class CheckedCtc(TorchFunctionMode):
+    """torch's CTC kernel does not test its targets. It reads past the classes, and returns noise or crashes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.ctc_loss:
+            scores, targets, _, lengths = args[:4]
+            read = targets if targets.ndim == 1 else targets[torch.arange(targets.shape[1]) < lengths[:, None]]
+            if ((read < 0) | (read >= scores.shape[-1])).any():
+                raise IndexError(f"ctc_loss would read outside its {scores.shape[-1]} classes")
+        return func(*args, **(kwargs or {}))
+
+
 def healthy_batch(layout: Layout) -> Row:
     return default_data_collator(layout.rows(2))
 
@@ -70,7 +85,8 @@ def explore(model: torch.nn.Module, layout: Layout) -> list[Probe]:
     @functools.cache
     def ask(probe: Probe, value: int) -> Probe:
         probe = replace(probe, value=value)
-        return replace(probe, refusal=refusal(model, probe.batch(layout)))
+        with CheckedCtc() if layout.task == "ctc" else nullcontext():
+            return replace(probe, refusal=refusal(model, probe.batch(layout)))
 
     def limits(probe: Probe, start: int, ends: Iterable[int], hints: Iterable[int]) -> list[Probe]:
         def takes(value: int) -> bool:
