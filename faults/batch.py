@@ -1,1 +1,0 @@
-"""Faults for the batch guard, and their healthy look-alikes."""
