@@ -76,7 +76,7 @@ def _together(oddities: list[Fault]) -> Fault:
 def _oddities(rows: list[Mapping[str, Any]]) -> Iterator[Fault]:
     fields = list(dict.fromkeys(field for row in rows for field in row))
     for field in fields:
-        flaws = [_flaw(row[field]) if field in row else "is missing" for row in rows]
+        flaws = [flaw_in(row[field]) if field in row else "is missing" for row in rows]
         if odd := tuple(position for position, flaw in enumerate(flaws) if flaw):
             fix = f"Give {field} numbers in every row, or drop the rows or the column."
             yield Fault(_CODE, field, f"{field} {flaws[odd[0]]}", fix, rows=odd)
@@ -97,7 +97,7 @@ def _oddities(rows: list[Mapping[str, Any]]) -> Iterator[Fault]:
             )
 
 
-def _flaw(value: Any) -> str | None:
+def flaw_in(value: Any) -> str | None:
     if value is None:
         return "is None"
     if isinstance(value, str | bytes):
@@ -105,7 +105,7 @@ def _flaw(value: Any) -> str | None:
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         return f"is {value}, which does not fit 64 bits"
     if isinstance(value, list | tuple) and not all(isinstance(item, float) for item in value):
-        flaw = next(filter(None, map(_flaw, value)), None)
+        flaw = next(filter(None, map(flaw_in, value)), None)
         return flaw.replace("is ", "holds ", 1) if flaw and flaw.startswith("is ") else flaw
     return None
 

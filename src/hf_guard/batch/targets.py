@@ -59,12 +59,12 @@ class Targets:
         deep = padding[:, 1:] & padding[:, :-1]
         self._counts["padding_targets"] += int((deep & target[:, 1:]).sum())
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self, sample: str = "the first {:,} rows") -> Iterator[Fault]:
         counts = self._counts
         loss = next((bound for bound in self._inspector.limits.bounds("labels") if bound.kind == "classes"), None)
         if counts["batches"] < 2 or not counts["labels"]:
             return
-        seen = f"the first {counts['rows']:,} rows"
+        seen = sample.format(counts["rows"])
         if not counts["targets"]:
             yield _warning(
                 "batch.no-labels",
