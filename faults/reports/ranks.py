@@ -1,0 +1,40 @@
+"""Reports from runs on several processes."""
+
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+from transformers import DataCollatorWithPadding
+
+from faults.mesh.ranks import HANG, Doing, give_up_soon
+from faults.reports.props import texts, word_tokenizer
+from faults.reports.source import reported
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@reported("accelerate/issues/2023", "batch.shape", stock_error="batches of different size", ranks=2)
+def stream_padded_per_batch_is_dispatched(scene):
+    tokenizer = word_tokenizer()
+    rows = Stream([{**tokenizer(line), "labels": 0} for line in sorted(texts(ragged=True), key=len)])
+    scene.trainer(rows=rows, data_collator=DataCollatorWithPadding(tokenizer), args={"max_steps": 4}).train()
+    return True
+
+
+@reported("accelerate/issues/2258", "mesh.out-of-step", stock_error=HANG, ranks=2)
+def one_rank_leaves_the_epoch_early(scene):
+    def leave(model, control):
+        control.should_epoch_stop = True
+
+    give_up_soon()
+    trainer = scene.trainer(callbacks=[Doing(leave, ranks=(0,))], args={"num_train_epochs": 2})
+    try:
+        trainer.train()
+    except RuntimeError:
+        if dist.get_rank() == 0:  # the other rank is left in its backward pass
+            raise
+    return True
