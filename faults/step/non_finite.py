@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from faults.case import fault, healthy
-from faults.step.parts import Apply, Net, at, feature_rows, finite, spoil_gradient, use_fp16_scaler
+from faults.step.parts import Apply, Net, NormalizingNet, at, feature_rows, finite, spoil_gradient, use_fp16_scaler
 
 
 def _ends_finite(trainer):
@@ -16,12 +16,12 @@ def _ends_finite(trainer):
 
 @fault("step.non-finite-gradient", rows=(13,))
 def nan_in_a_row(scene):
-    return _ends_finite(scene.trainer(Net(), feature_rows(nan=[13])))
+    return _ends_finite(scene.trainer(NormalizingNet(), feature_rows(blank=[13])))
 
 
 @fault("step.non-finite-gradient", rows=(13,))
 def nan_reaches_running_statistics(scene):
-    return _ends_finite(scene.trainer(Net(nn.BatchNorm1d(8)), feature_rows(nan=[13])))
+    return _ends_finite(scene.trainer(NormalizingNet(nn.BatchNorm1d(8)), feature_rows(blank=[13])))
 
 
 @fault("step.non-finite-gradient")
@@ -40,12 +40,12 @@ def later_callback_spoils_a_gradient(scene):
 
 @fault("step.non-finite-gradient", rows=(13,), ranks=2)
 def nan_in_a_row_of_one_rank(scene):
-    return _ends_finite(scene.trainer(Net(), feature_rows(nan=[13])))
+    return _ends_finite(scene.trainer(NormalizingNet(), feature_rows(blank=[13])))
 
 
 @fault("step.non-finite-gradient", rows=(13,), xla=True)
 def nan_in_a_row_on_xla(scene):
-    return _ends_finite(scene.trainer(Net(), feature_rows(nan=[13]), args={"optim": "adamw_torch"}))
+    return _ends_finite(scene.trainer(NormalizingNet(), feature_rows(blank=[13]), args={"optim": "adamw_torch"}))
 
 
 @fault("step.diverged")
@@ -62,9 +62,10 @@ def weights_are_nan_at_the_start(scene):
 
 @fault("step.non-finite-eval-loss", rows=(5,))
 def nan_in_an_evaluation_row(scene):
-    rows = feature_rows(nan=[5])
-    loss = scene.trainer(Net(), feature_rows()).evaluate(rows)["eval_loss"]
-    return math.isclose(loss, scene.reference(Net()).evaluate(rows[:5] + rows[6:])["eval_loss"], rel_tol=1e-4)
+    rows = feature_rows(blank=[5])
+    loss = scene.trainer(NormalizingNet(), feature_rows()).evaluate(rows)["eval_loss"]
+    without_it = scene.reference(NormalizingNet()).evaluate(rows[:5] + rows[6:])["eval_loss"]
+    return math.isclose(loss, without_it, rel_tol=1e-4)
 
 
 @healthy()

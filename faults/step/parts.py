@@ -30,6 +30,17 @@ class KwargsNet(Net):
         return super().forward(features, labels)
 
 
+class NormalizingNet(Net):
+    """Divides each row by its length, so that a blank row, which is a sound input, becomes NaN inside the model."""
+
+    def __init__(self, between=None):
+        super().__init__(between)
+        self.normalize = Apply(lambda features: features / features.norm(dim=-1, keepdim=True))
+
+    def forward(self, features, labels=None):
+        return super().forward(self.normalize(features), labels)
+
+
 class Bag(nn.Module):
     def __init__(self, sparse=True, table=nn.EmbeddingBag):
         super().__init__()
@@ -50,9 +61,9 @@ class Apply(nn.Module):
         return self.function(values)
 
 
-def feature_rows(count=32, nan=()):
+def feature_rows(count=32, blank=()):
     features = torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
-    features[list(nan), 0] = torch.nan
+    features[list(blank)] = 0
     return [{"features": row, "labels": index % 3} for index, row in enumerate(features)]
 
 

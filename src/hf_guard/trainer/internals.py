@@ -1,5 +1,15 @@
 """Every Trainer method that `GuardMixin` overrides, and every private Trainer name that the guards read."""
 
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from transformers import Trainer, TrainerCallback
+
+from hf_guard.step.optimizers import unwrapped
+
+if TYPE_CHECKING:
+    from hf_guard.trainer.run import Run
+
 PUBLIC_METHODS = (
     "train",
     "evaluate",
@@ -29,3 +39,60 @@ PRIVATE_METHODS = (
     "_load_rng_state",
     "_load_optimizer_and_scheduler",
 )
+
+
+def takes_norm(args: Any) -> bool:
+    """Since transformers 5, Trainer takes the gradients' norm even where it does not clip."""
+    return bool(args.max_grad_norm and args.max_grad_norm > 0) or hasattr(Trainer, "_get_grad_norm")
+
+
+def clips_its_own_way(run: "Run") -> bool:
+    return any(_overrides(Trainer, "_clip_grad_norm", run.trainer and [run.trainer]))
+
+
+def edits_gradients(run: "Run") -> bool:
+    """Whether other code gets a turn between clipping and the update."""
+    callbacks = run.trainer and run.trainer.callback_handler.callbacks
+    hooks = getattr(unwrapped(run.optimizer), "_optimizer_step_pre_hooks", None)
+    return bool(hooks) or any(_overrides(TrainerCallback, "on_pre_optimizer_step", callbacks))
+
+
+def updates_in_backward(run: "Run") -> str | None:
+    """The name of what updates the weights before Trainer's optimizer step, and leaves no gradient to look at."""
+    if getattr(run.args, "deepspeed_plugin", None) or type(run.optimizer).__name__.startswith("DeepSpeed"):
+        return "DeepSpeed"
+    name = type(unwrapped(run.optimizer)).__name__
+    return name if name in ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer") else None
+
+
+def leaves_averaging_to_loss(trainer: Any, num_items_in_batch: Any) -> bool:
+    """Whether Trainer, by a guess of its own, does not divide the loss by the number of micro-batches."""
+    if (
+        getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+        or trainer.accelerator.gradient_accumulation_steps > 1
+    ):
+        return False
+    return callable(trainer.compute_loss_func) or (trainer.model_accepts_loss_kwargs and num_items_in_batch is not None)
+
+
+def micro_batches_in_step(trainer: Any) -> int:
+    """Fewer than `gradient_accumulation_steps` at the end of an epoch."""
+    return getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+
+
+def _overrides(base: type, name: str, instances: list[Any] | None) -> Iterator[Callable[..., Any]]:
+    """Other people's versions of a method. A callback is not told who takes part, so there every class counts."""
+    if instances is None:
+        owners: list[Any] = list(_descendants(base))
+    else:
+        owners = [owner for instance in instances for owner in (instance, *type(instance).__mro__)]
+    for owner in owners:
+        home = owner.__module__ if isinstance(owner, type) else ""
+        if owner is not base and name in vars(owner) and not home.startswith(("hf_guard.", "transformers.")):
+            yield vars(owner)[name]
+
+
+def _descendants(base: type) -> Iterator[type]:
+    for child in type.__subclasses__(base):
+        yield from child.__mro__
+        yield from _descendants(child)

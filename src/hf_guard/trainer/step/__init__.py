@@ -1,5 +1,6 @@
 """When Trainer runs the step guard."""
 
+from hf_guard.trainer.batch import RowTracking
 from hf_guard.trainer.part import Part
 from hf_guard.trainer.step.evaluation import FiniteEvalLoss, LabelNames
 from hf_guard.trainer.step.loss_scale import RepairLossScale, WatchLossScale
@@ -10,6 +11,7 @@ from hf_guard.trainer.step.start import FiniteWeights, Float16Weights, NothingTr
 from hf_guard.trainer.step.updates import IdleParameters, OptimizerContents, ZeroLearningRate
 
 PARTS: tuple[type[Part], ...] = (
+    RowTracking,
     SparseGradients,
     FiniteWeights,
     Float16Weights,

@@ -13,9 +13,9 @@ from hf_guard.step.reduction import MicroBatch, excess_devices
 from hf_guard.step.roles import from_library, without_adapters
 from hf_guard.step.row_weights import MOST_LOGITS, tolerance, total_weight
 from hf_guard.step.tensors import loss_in, tensors_in
+from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
 from hf_guard.trainer.run import Run
-from hf_guard.trainer.step import private
 from hf_guard.trainer.step.standing_in import StandIn
 
 _CODE = "step.loss-scale"
@@ -89,7 +89,7 @@ class RepairLossScale(_LossScale):
         if not (self._looking or self._excess_devices):
             return proceed(model, inputs, *args, **kwargs)
         items = args[0] if args else kwargs.get("num_items_in_batch")
-        if not private.leaves_averaging_to_loss(self.run.trainer, items):
+        if not internals.leaves_averaging_to_loss(self.run.trainer, items):
             return proceed(model, inputs, *args, **kwargs)
         self._batch = self._micro_batch(inputs, items) if self._looking else None
         # Only there is the loss final: a subclass's `compute_loss` may lie outside the mixin's.
@@ -126,7 +126,7 @@ class RepairLossScale(_LossScale):
     def _corrected(self, loss: Tensor) -> Tensor:
         if not self._excess_devices:
             return loss
-        return loss / (self._excess_devices * private.micro_batches_in_step(self.run.trainer))
+        return loss / (self._excess_devices * internals.micro_batches_in_step(self.run.trainer))
 
 
 class WatchLossScale(_LossScale):

@@ -14,9 +14,9 @@ from hf_guard.step.optimizers import unwrapped
 from hf_guard.step.origin import Call
 from hf_guard.step.statistics import RunningStatistics
 from hf_guard.step.tensors import loss_in
+from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
 from hf_guard.trainer.run import Run
-from hf_guard.trainer.step import private
 from hf_guard.trainer.step.bad_steps import BadSteps, Step
 
 
@@ -34,11 +34,11 @@ class NonFiniteSteps(Part):
     def on_train_begin(self) -> None:
         run, args = self.run, self.run.args
         self.close()
-        if name := private.updates_in_backward(run):
+        if name := internals.updates_in_backward(run):
             run.cannot_check(f"gradients and the optimizer ({name} updates the weights during the backward pass)")
             return
         optimizer = unwrapped(run.optimizer)
-        edited = private.edits_gradients(run) or private.clips_its_own_way(run)
+        edited = internals.edits_gradients(run) or internals.clips_its_own_way(run)
         gate = self._gate = Gate(run.model, optimizer, clipped=(args.max_grad_norm or 0) > 0, edited=edited)
         sharded = (
             bool(args.fsdp)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from hf_guard.findings import Finding, listing
 from hf_guard.step import clip_grad_norm_
 from hf_guard.step.optimizers import needs_sparse, takes_sparse, unwrapped
+from hf_guard.trainer import internals
 from hf_guard.trainer.part import Part
 from hf_guard.trainer.run import Run
-from hf_guard.trainer.step import private
 from hf_guard.trainer.step.standing_in import StandIn
 
 _CODE = "step.sparse-gradient"
@@ -78,7 +78,7 @@ class SparseGradients(Part):
 
     def _clipping_fails(self) -> bool:
         run = self.run
-        return run.trainer is None and private.takes_norm(run.args) and not private.clips_its_own_way(run)
+        return run.trainer is None and internals.takes_norm(run.args) and not internals.clips_its_own_way(run)
 
     def _make_dense(self, optimizer: Any) -> list[str]:
         """Switch the tables that cannot train as they are. Returns the names of the weights that stay sparse."""

@@ -6,8 +6,8 @@ from torch import Tensor
 from hf_guard.findings import Finding, GuardError, describe, listing, plural
 from hf_guard.step.optimizers import held, loses_epsilon_in_float16, unwrapped
 from hf_guard.step.weights import check_weights
+from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
-from hf_guard.trainer.step import private
 
 _TORCH_SAYS = ("does not require grad", "empty parameter list", "any parameter that requires a gradient")
 
@@ -27,7 +27,7 @@ class Float16Weights(Part):
 
     def on_train_begin(self) -> None:
         run, optimizer = self.run, unwrapped(self.run.optimizer)
-        if private.updates_in_backward(run):
+        if internals.updates_in_backward(run):
             return
         scaled = getattr(run.optimizer, "scaler", None) is not None
         halves = {

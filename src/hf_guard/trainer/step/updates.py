@@ -10,8 +10,8 @@ from hf_guard.step.mail import Mail
 from hf_guard.step.optimizers import held, unwrapped
 from hf_guard.step.roles import Role, roles
 from hf_guard.step.tensors import magnitude, stored
+from hf_guard.trainer import internals
 from hf_guard.trainer.part import Part
-from hf_guard.trainer.step import private
 
 _PATIENCE = 4
 """Steps for which a sign must last. A warm-up's first step, and an adapter's first two, may change nothing."""
@@ -24,7 +24,7 @@ class _AfterUpdates(Part):
     _steps = 0
 
     def on_train_begin(self) -> None:
-        self._watching, self._steps = not private.updates_in_backward(self.run), 0
+        self._watching, self._steps = not internals.updates_in_backward(self.run), 0
         self._begin()
 
     def on_optimizer_step(self) -> None:
