@@ -1,0 +1,79 @@
+# Every target builds the virtual environment that it needs. PYTEST_ARGS and ARGS are passed on.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+TORCH_XLA ?= 2.9.0
+# Without a GPU, torch comes from here if it can, which saves gigabytes of CUDA. Set it empty to use pip's own index.
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+
+# Uncached bytecode costs each process that imports torch and transformers twenty seconds.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPATH := $(CURDIR)
+
+PY := .venv/bin/python
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+# The CPU back end is a real second device, and these settings keep torch-xla from looking for a TPU host.
+XLA_PY = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
+	LD_LIBRARY_PATH="$$(.venv-xla/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
+	.venv-xla/bin/python
+
+.PHONY: demo test test-4.57 test-xla test-kill lint sweep faults bench bench-xla docs
+
+demo: .venv/ready
+	$(PY) examples/demo.py
+
+test: .venv/ready
+	$(PY) $(PYTEST) -m "not xla"
+
+test-4.57: .venv-4.57/ready
+	.venv-4.57/bin/python $(PYTEST) -m "not xla"
+
+test-xla: .venv-xla/ready
+	$(XLA_PY) $(PYTEST) -m xla
+
+test-kill: .venv/ready
+	$(PY) -m faults.kills $(ARGS)
+
+lint: .venv/ready
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+sweep: .venv/ready
+	$(PY) -m sweep.batch $(ARGS)
+	$(PY) -m sweep.training $(ARGS)
+
+faults: .venv/peers
+	$(PY) -m faults $(ARGS)
+
+bench: .venv/peers
+	$(PY) -m benchmarks.overhead $(ARGS)
+
+bench-xla: .venv-xla/ready
+	$(XLA_PY) -m benchmarks.overhead $(ARGS)
+
+docs: .venv/ready
+	$(PY) -m testbed.codes_page > docs/codes.md
+
+# $(call environment,TORCH,OTHER REQUIREMENTS)
+define environment
+	$(PYTHON) -m venv $(@D)
+	@if [ -n "$(TORCH_CPU_INDEX)" ] && [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(@D)/bin/pip install -q --no-compile --retries 0 --index-url $(TORCH_CPU_INDEX) '$(1)' 2>/dev/null \
+		|| echo "No CPU build of torch at $(TORCH_CPU_INDEX); using pip's own index."; \
+	fi
+	$(@D)/bin/pip install -q --no-compile '$(1)' $(2)
+	@touch $@
+endef
+
+.venv/ready: setup.cfg
+	$(call environment,$(TORCH),-e '.[dev]')
+
+.venv-4.57/ready: setup.cfg
+	$(call environment,$(TORCH),-e '.[dev]' 'transformers==4.57.*' 'accelerate==1.12.*' 'datasets==4.4.*' 'peft==0.18.*' 'trl==0.29.*')
+
+.venv-xla/ready: setup.cfg
+	$(call environment,torch==$(TORCH_XLA),-e '.[examples,xla]' torch-xla==$(TORCH_XLA) hypothesis peft pytest pytest-timeout pytest-xdist)
+
+.venv/peers: .venv/ready
+	.venv/bin/pip install -q trainproof
+	@touch $@
