@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -44,7 +45,7 @@ def seal(folder: Path, describe_run: Callable[[], dict[str, Any]]) -> Manifest:
     manifest = {"format": FORMAT, "hash": HASH_NAME, **describe_run()}
     manifest["files"] = {name: {"size": size, "hash": hashes[name].result()} for name, (size, _) in files.items()}
     manifest["checksum"] = checksum(manifest)
-    draft = folder / f".{MANIFEST}.draft"
+    draft = folder / f".{MANIFEST}.{uuid.uuid4().hex}"  # nodes that each save may share a disk
     draft.write_text(_one_entry_a_line(manifest), encoding="ascii")
     os.replace(draft, folder / MANIFEST)
     (folder / UNFINISHED).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Every Trainer method that `GuardMixin` overrides, and every private Trainer name that the guards read."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -33,12 +34,22 @@ PRIVATE_METHODS = (
     "_nested_gather",
     "_maybe_log_save_evaluate",
     "_save_checkpoint",
-    "_rotate_checkpoints",
     "_load_from_checkpoint",
     "_load_best_model",
-    "_load_rng_state",
     "_load_optimizer_and_scheduler",
 )
+
+
+def run_folder(trainer: Any, trial: Any) -> str:
+    """Where checkpoints go: the output folder, or a trial's own folder in it."""
+    return str(trainer._get_output_dir(trial=trial))
+
+
+def shards_weights(args: Any) -> str | None:
+    """The name of what spreads the weights over the ranks, so that no rank can read them alone."""
+    if getattr(args, "deepspeed_plugin", None):
+        return "DeepSpeed"
+    return "FSDP" if args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" else None
 
 
 def takes_norm(args: Any) -> bool:

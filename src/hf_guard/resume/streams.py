@@ -1,0 +1,144 @@
+"""Keeps a loader's random draws the same across a resume in the middle of an epoch.
+
+Trainer restores the random state only after it has fetched the first batches, and by the time of a save accelerate has
+already fetched one batch ahead. Neither matters unless the sampler, the dataset or the collator draws from the global
+generators. Where one does, the states that it drew from are stored beside the checkpoint and replayed.
+"""
+
+import base64
+import json
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Streams:
+    """The state of the host's three global generators."""
+
+    of_python: tuple[Any, ...]
+    of_numpy: tuple[Any, ...]
+    of_torch: bytes
+
+    @classmethod
+    def now(cls) -> "Streams":
+        kind, keys, *rest = np.random.get_state()
+        return cls(random.getstate(), (kind, np.asarray(keys).tobytes(), *rest), torch.get_rng_state().numpy().tobytes())
+
+    def restore(self) -> None:
+        kind, keys, *rest = self.of_numpy
+        random.setstate(self.of_python)
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))  # type: ignore[arg-type]
+        torch.set_rng_state(torch.frombuffer(bytearray(self.of_torch), dtype=torch.uint8))
+
+    def to_json(self) -> dict[str, Any]:
+        kind, keys, *rest = self.of_numpy
+        return {"python": self.of_python, "numpy": [kind, _text(keys), *rest], "torch": _text(self.of_torch)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Streams":
+        (version, words, gauss), (kind, keys, *rest) = stored["python"], stored["numpy"]
+        of_numpy = (kind, base64.b64decode(keys), *rest)
+        return cls((version, tuple(words), gauss), of_numpy, base64.b64decode(stored["torch"]))
+
+
+def _text(raw: bytes) -> str:
+    return base64.b64encode(raw).decode()
+
+
+@contextmanager
+def streams_kept() -> Iterator[Streams]:
+    before = Streams.now()
+    try:
+        yield before
+    finally:
+        before.restore()
+
+
+def streams_file(folder: Path, rank: int) -> Path:
+    return folder / f"hf_guard_streams_{rank}.json"
+
+
+class RecordingSampler:
+    """Stands in for a batch sampler. A loader without workers fetches each batch right after it takes its indices."""
+
+    def __init__(self, sampler: Any, fetches_here: bool) -> None:
+        self._sampler, self._fetches_here = sampler, fetches_here
+        self._marks: dict[str, Streams] = {}
+        self._ahead = 0
+        self._replayed: dict[str, Streams] = {}
+        self._after_fetch: Streams | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        replayed, self._replayed = self._replayed, {}
+        resumed_at = self._ahead if "fetch" in replayed else None
+        if "order" in replayed:
+            replayed["order"].restore()
+        before = Streams.now()
+        marks = self._marks = {name: replayed[name] for name in replayed.keys() - {"save"}}
+        for position, indices in enumerate(self._sampler):
+            if position == resumed_at:
+                replayed["fetch"].restore()
+            if position < 2 or "fetch" in marks:
+                now = Streams.now()
+                if position == 0 and now != before:
+                    marks["order"] = before
+                elif "fetch" in marks or (now != before and self._fetches_here):
+                    marks["fetch"], self._ahead = now, position
+                before = now
+            yield indices
+            if position == resumed_at:
+                self._after_fetch = replayed["save"]
+                self._after_fetch.restore()
+
+    def store(self, file: Path) -> None:
+        """Write what a resume from this moment needs, if it needs anything."""
+        if self._marks:
+            marks = {name: mark.to_json() for name, mark in {**self._marks, "save": Streams.now()}.items()}
+            file.write_text(json.dumps({"ahead": self._ahead, "marks": marks}), encoding="ascii")
+
+    def replay(self, file: Path, collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Make the next pass draw as the stored one did. Returns the collator to use for it."""
+        stored = json.loads(file.read_bytes())
+        self._ahead = stored["ahead"]
+        self._replayed = {name: Streams.from_json(mark) for name, mark in stored["marks"].items()}
+        return _Followed(collate, self._fetched) if "fetch" in self._replayed and self._fetches_here else collate
+
+    def end_replay(self) -> None:
+        """Undo Trainer's late restore, which would hand out again the numbers that the first batches drew."""
+        if self._after_fetch:
+            self._after_fetch.restore()
+        self._after_fetch = None
+
+    def _fetched(self) -> None:
+        if self._after_fetch:
+            self._after_fetch = Streams.now()
+
+
+class _Followed:
+    def __init__(self, collate: Callable[[Any], Any], afterwards: Callable[[], None]) -> None:
+        self._collate, self._afterwards = collate, afterwards
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._collate, name)
+
+    def __call__(self, items: Any) -> Any:
+        batch = self._collate(items)
+        self._afterwards()
+        return batch
