@@ -132,7 +132,13 @@ def main() -> None:
     findings.setLevel(logging.WARNING)
     findings.addHandler(logging.StreamHandler(sys.stdout))
     findings.propagate = False
-    for scene in (healthy_run, token_outside_the_table, garbage_in_a_batch, scalars_to_gather, resume_on_another_machine):
+    for scene in (
+        healthy_run,
+        token_outside_the_table,
+        garbage_in_a_batch,
+        scalars_to_gather,
+        resume_on_another_machine,
+    ):
         show(scene)
 
 

@@ -4,24 +4,9 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from faults.reports.props import StopAt
 from faults.reports.source import reported
-from testbed import class_rows, same_weights
-
-SAVING = {"save_strategy": "steps", "save_steps": 2}
-
-
-def interrupted(scene, args=SAVING, **kwargs):
-    """Train 4 of 8 steps, and return the last checkpoint."""
-    scene.trainer(args=args, callbacks=[StopAt(4)], **kwargs).train()
-    return scene.folder / "run" / "checkpoint-4"
-
-
-def ends_as_if_never_stopped(scene, checkpoint):
-    whole, resumed = scene.reference(), scene.trainer(args=SAVING)
-    whole.train()
-    resumed.train(resume_from_checkpoint=checkpoint)
-    return same_weights(whole.model, resumed.model)
+from faults.resume.stages import SAVING, StopAt, ends_as_if_never_stopped, interrupted
+from testbed import class_rows
 
 
 @reported(

@@ -1,7 +1,7 @@
 """What several re-enactments need."""
 
 import torch
-from transformers import PreTrainedTokenizerFast, TrainerCallback
+from transformers import PreTrainedTokenizerFast
 
 from testbed import VOCAB, tiny_gpt2
 
@@ -40,11 +40,3 @@ def targets_seen(model):
 
 def finite(model):
     return all(torch.isfinite(parameter).all() for parameter in model.parameters())
-
-
-class StopAt(TrainerCallback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, args, state, control, **_):
-        control.should_training_stop |= state.global_step == self.step

@@ -1,5 +1,5 @@
 """Faults for the resume guard, and their healthy look-alikes."""
 
-from faults.resume import devices
+from faults.resume import checkpoints, devices, identity, settings, weights
 
-__all__ = ["devices"]
+__all__ = ["checkpoints", "devices", "identity", "settings", "weights"]

@@ -1,6 +1,7 @@
 """Follows a batch through one real forward pass, for code that must not be run a second time: the user's own."""
 
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ class Watch:
     def __init__(self, model: nn.Module) -> None:
         self.tracer: Tracer | None = Tracer(model)
         self.fields: set[str] = set()
+        self._marked: list[ref[Tensor]] = []
 
     def follow(self, name: str, tensor: Tensor) -> Tensor:
         """An equal tensor that reports what is done with it."""
@@ -28,10 +30,15 @@ class Watch:
     def marked(self, tensor: Tensor) -> Tensor:
         followed = tensor if isinstance(tensor, _Followed) else tensor.as_subclass(_Followed)
         followed.watch = self
+        self._marked.append(ref(followed))
         return followed
 
     def end(self) -> Tracer | None:
-        """From here on the tensors behave as plain ones."""
+        """From here on the tensors are plain ones, also those that the model kept or returned."""
+        while self._marked:
+            if (tensor := self._marked.pop()()) is not None:
+                vars(tensor).pop("watch", None)
+                tensor.__class__ = Tensor
         tracer, self.tracer = self.tracer, None
         return tracer
 

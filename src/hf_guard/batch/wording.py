@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import Batch
+from hf_guard.batch.fields import Batch, row_count
 from hf_guard.findings import Action, Finding, describe, listing
 
 _TOKENS_AROUND = 8
@@ -29,10 +29,11 @@ def to_finding(
     **details: str | None,
 ) -> Finding:
     """`rows` has the dataset index of each row of the batch, and `dataset` shows how one is written."""
-    known = all(position < len(rows) for position in fault.rows)
-    blamed = [rows[position] for position in fault.rows] if fault.rows and known else list(rows)
+    positions = _joined_row(fault, batch, len(rows)) if 0 < row_count(batch) < len(rows) else fault.rows
+    known = bool(positions) and all(position < len(rows) for position in positions)
+    blamed = [rows[position] for position in positions] if known else list(rows)
     where = dataset.format(blamed[0]) if blamed else ""
-    if fault.rows and known:
+    if known:
         text = _excerpt(fault, batch, tokenizer)
         row = f'{where}: "{text}"' if text else where
         row += f" (also {listing(blamed[1:])})" if blamed[1:] else ""
@@ -43,6 +44,15 @@ def to_finding(
     cause, fix = _tokenizer_evidence(fault, batch, tokenizer) or (fault.cause, fault.fix)
     message = describe(fault.message, row=row, cause=cause, **details)
     return Finding(fault.code, action, message, fix, field=fault.field, rows=tuple(dict.fromkeys(blamed)))
+
+
+def _joined_row(fault: Fault, batch: Batch, count: int) -> tuple[int, ...]:
+    """Which of the `count` rows that a collator laid end to end holds the fault: positions start again at each."""
+    positions = batch.get("position_ids")
+    if not isinstance(positions, Tensor) or positions.shape[:-1] != (1,) or len(fault.index) != 2:
+        return ()
+    starts = positions[0] == positions[0, 0]
+    return (int(starts[: fault.index[1] + 1].sum()) - 1,) if starts.sum() == count else ()
 
 
 def _excerpt(fault: Fault, batch: Batch, tokenizer: Any) -> str:

@@ -47,7 +47,11 @@ class GuardError(RuntimeError):
 
     __module__ = "hf_guard"
 
-    def __init__(self, findings: Iterable[Finding]) -> None:
+    def __init__(self, findings: Iterable[Finding] | str) -> None:
+        if isinstance(findings, str):  # torch rebuilds an error from its text to pass it out of a worker or a replica
+            self.findings: list[Finding] = []
+            super().__init__(findings)
+            return
         self.findings = list(findings)
         shown = [str(finding) for finding in self.findings[:_MOST_IN_AN_ERROR]]
         if len(self.findings) > len(shown):
@@ -55,4 +59,4 @@ class GuardError(RuntimeError):
         super().__init__("\n".join(shown))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.findings,), self.__dict__
+        return type(self), (self.findings or str(self),), self.__dict__

@@ -29,7 +29,9 @@ class Streams:
     @classmethod
     def now(cls) -> "Streams":
         kind, keys, *rest = np.random.get_state()
-        return cls(random.getstate(), (kind, np.asarray(keys).tobytes(), *rest), torch.get_rng_state().numpy().tobytes())
+        return cls(
+            random.getstate(), (kind, np.asarray(keys).tobytes(), *rest), torch.get_rng_state().numpy().tobytes()
+        )
 
     def restore(self) -> None:
         kind, keys, *rest = self.of_numpy

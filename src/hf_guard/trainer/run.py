@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from accelerate.state import GradientState
@@ -21,6 +22,8 @@ from hf_guard.trainer.hooks import Hooks
 from hf_guard.trainer.part import Forward, Part
 
 _LOOP_ENDS = ("on_train_end", "on_evaluate", "on_predict")
+_abandoned_loaders: WeakSet[Any] = WeakSet()
+"""Trainer leaves a training loader before its end, so accelerate goes on calling it the active one."""
 
 
 class Run:
@@ -92,7 +95,10 @@ class Run:
     @property
     def evaluating(self) -> bool:
         """Whether a call of the model at this moment belongs to `evaluate()` or `predict()`."""
-        return not (self.in_step or self.model.training or torch.is_grad_enabled() or self.active_loader is None)
+        if self.in_step or self.model.training or torch.is_grad_enabled():
+            return False
+        loader = self.active_loader
+        return loader is not None and (self.in_train or loader not in _abandoned_loaders)
 
     def report(self, *findings: Finding) -> None:
         """Hand in findings. One that is `raised` stops the run: at once in one process, else when the ranks agree."""
@@ -160,6 +166,8 @@ class Run:
             self._forget_step()
         elif event == "on_train_end":
             self.in_train = False
+        if event in ("on_init_end", "on_step_begin") and (loader := self.active_loader) is not None:
+            _abandoned_loaders.add(loader)
         if len(self.unchecked) > self._unchecked_said and (event == "on_step_end" or event in _LOOP_ENDS):
             self._say_unchecked()
 

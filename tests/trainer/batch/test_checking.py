@@ -31,7 +31,7 @@ def compiled_by_trainer(entry, folder, rows):
 def compiled_by_hand(entry, folder, rows):
     torch.compiler.reset()
     model = torch.compile(tiny_llama(), backend="eager")
-    return make_trainer(entry, folder, model, rows, args={"remove_unused_columns": False})
+    return make_trainer(entry, folder, model, rows, args={"remove_unused_columns": False, "label_names": ["labels"]})
 
 
 def checkpointed(entry, folder, rows):

@@ -24,8 +24,8 @@ def test_skipping_trains_as_if_the_row_were_not_in_its_batch(entry, tmp_path):
     reference = make_trainer(
         "stock", tmp_path, rows=rows, args=args, data_collator=collating_without(rows[13]["input_ids"])
     )
-    trainer = make_trainer(entry, tmp_path, rows=rows, args=args, guard=SKIP)
     reference.train()
+    trainer = make_trainer(entry, tmp_path, rows=rows, args=args, guard=SKIP)
     trainer.train()
     assert same_weights(trainer.model, reference.model)
     assert trainer.state.global_step == 16
@@ -92,6 +92,7 @@ def test_prediction_keeps_every_row_in_its_place(entry, tmp_path):
 def test_a_flood_of_bad_rows_gives_a_short_output_and_a_bounded_list(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("hf_guard.findings.ledger.MOST_KEPT_PER_CODE", 20)
     monkeypatch.setattr("hf_guard.trainer.announce.logger.handlers", [caplog.handler])
+    monkeypatch.setattr("hf_guard.trainer.announce.logger.propagate", False)
     rows = planted("input_ids", VOCAB, class_rows(400), at=range(0, 400, 2))
     guard = GuardConfig(on_bad_batch="skip", max_skipped_share=1)
     trainer = make_trainer("callback", tmp_path, rows=rows, guard=guard, args={"per_device_train_batch_size": 8})
@@ -105,7 +106,10 @@ def test_a_flood_of_bad_rows_gives_a_short_output_and_a_bounded_list(tmp_path, c
 def _skip_on_ranks(entry, folder):
     results = []
     for size in (4, 1):
-        rows, args = planted("input_ids", VOCAB), {"per_device_train_batch_size": size}
+        rows, args = (
+            planted("input_ids", VOCAB),
+            {"per_device_train_batch_size": size, "average_tokens_across_devices": False},
+        )
         trainer = make_trainer(entry, folder, rows=rows, args=args, guard=SKIP)
         trainer.train()
         flat = torch.cat([each.flatten() for each in weights(trainer.model).values()])

@@ -51,8 +51,9 @@ def test_the_row_is_the_index_in_the_users_dataset(entry, loading, tmp_path):
 @pytest.mark.parametrize("loading", LOADING)
 def test_a_healthy_run_ends_at_the_stock_weights(entry, loading, tmp_path):
     args = {**LOADING[loading], "gradient_accumulation_steps": 1}
-    stock, guarded = (make_trainer(each, tmp_path, args=args) for each in ("stock", entry))
+    stock = make_trainer("stock", tmp_path, args=args)
     stock.train()
+    guarded = make_trainer(entry, tmp_path, args=args)
     guarded.train()
     assert same_weights(stock.model, guarded.model)
     assert findings(guarded) == []

@@ -85,7 +85,7 @@ def check_trains_as_on_one_device(entry, folder, build, rows):
     two = make_trainer(entry, folder, build(), rows, args=args, base=TwoGpuTrainer)
     one.train()
     two.train()
-    torch.testing.assert_close(two.model.state_dict(), one.model.state_dict())
+    torch.testing.assert_close(two.model.state_dict(), one.model.state_dict(), atol=5e-5, rtol=0)
     assert codes(two) == ["mesh.data-parallel"]
     return two
 

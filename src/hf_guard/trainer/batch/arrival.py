@@ -68,7 +68,7 @@ class TransitCheck(Part):
         device = arrivals[0].arrived.device
         if device.type == "cpu":
             arrivals = [arrival for arrival in arrivals if arrival.corrupt]
-        if not arrivals:
+        if not arrivals or device.type == "meta":
             return
         call.kwargs = {**call.kwargs, **{arrival.field: arrival.harmless() for arrival in arrivals}}
         if device.type == "xla":

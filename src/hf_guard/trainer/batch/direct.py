@@ -121,7 +121,8 @@ class DirectCheck(Part):
     ) -> None:
         run, inspector = self.run, check.inspector
         loader = run.active_loader
-        label = dataset_label(loader, "train_dataset" if run.in_step else "eval_dataset") if loader else "dataset[{}]"
+        name = "train_dataset" if run.in_step else "eval_dataset"
+        label = "dataset[{}]" if loader is None else dataset_label(loader, name)
         rows = run.rows if len(run.rows) == row_count(batch) and not replica else ()
         self._ticket = ticket = Ticket(batch, rows, run.in_step, label, keep_count=True)
         inspector.rehearse.training = run.in_step

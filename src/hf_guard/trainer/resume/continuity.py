@@ -100,7 +100,9 @@ class Continuity(Part):
             names = [name for name in live if name in prints and prints[name]["trainable"] != trains]
             if names := [name for name in names if live[name].requires_grad == trains]:
                 message = f"In {checkpoint.path.name}, {plural(len(names), 'parameter')} were {change}: "
-                yield Finding(SETTING_CHANGED, "warned", describe(f"{message}{listing(names, 3)}."), _IF_MEANT, field=names[0])
+                yield Finding(
+                    SETTING_CHANGED, "warned", describe(f"{message}{listing(names, 3)}."), _IF_MEANT, field=names[0]
+                )
 
     def _missing(self, checkpoint: Checkpoint) -> Iterator[Finding]:
         run, folder = self.run, checkpoint.path

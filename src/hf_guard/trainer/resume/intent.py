@@ -46,7 +46,9 @@ class Intent(Part):
     def _resumed(self) -> Iterator[Finding]:
         args, state = self.run.args, self.run.state
         if self._finished:
-            message = f"The checkpoint is at step {state.global_step} of {state.max_steps}, so nothing is left to train."
+            message = (
+                f"The checkpoint is at step {state.global_step} of {state.max_steps}, so nothing is left to train."
+            )
             fix = "Raise max_steps or num_train_epochs, or use a new output_dir for a new run."
             yield Finding(NOTHING_TO_TRAIN, "warned", message, fix)
         best = state.best_model_checkpoint
