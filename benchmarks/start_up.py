@@ -20,7 +20,7 @@ def _seconds(make, tensors):
 
 
 def start_up_table(makers, sizes=(1000, 10_000), repeats=3):
-    """From making the Trainer to the end of a two-step run, in a fresh process. The first of `makers` is the baseline."""
+    """From making the Trainer to the end of a two-step run, in a fresh process. The first maker is the baseline."""
     rows = []
     for tensors in sizes:
         runs = [[in_fresh_process(_seconds, make, tensors) for make in makers.values()] for _ in range(repeats)]

@@ -50,6 +50,8 @@ class Case:
     """The entry points that can see the fault."""
     ranks: int = 1
     xla: bool = False
+    in_all_versions: bool = True
+    """False where some supported versions of transformers do not have the fault."""
 
     @property
     def name(self) -> str:

@@ -22,7 +22,7 @@ def killed_while_saving(scene):
 @reported("transformers/issues/25205", "resume.weights-reloaded")
 def keys_saved_with_the_compilers_prefix(scene):
     scene.reference(args=SAVING, callbacks=[StopAt(4)]).train()
-    checkpoint = scene.folder / "reference" / "checkpoint-4"
+    checkpoint = shutil.copytree(scene.folder / "reference" / "checkpoint-4", scene.folder / "run" / "checkpoint-4")
     file = checkpoint / "model.safetensors"
     save_file({f"_orig_mod.{key}": value.clone() for key, value in load_file(file).items()}, file, {"format": "pt"})
     return ends_as_if_never_stopped(scene, str(checkpoint))

@@ -52,16 +52,16 @@ def transcript_longer_than_whispers_decoder(scene):
     return True
 
 
-@reported("transformers/issues/34392", "batch.no-loss", stock_error="did not return a loss")
+@reported("transformers/issues/34392", "batch.no-loss", stock_error="did not return a loss", entries=("trainer",))
 def labels_never_reach_the_model(scene):
     rows = [{"input_ids": row["input_ids"], "category": row["labels"]} for row in class_rows()]
     scene.trainer(rows=rows).train()
     return True
 
 
-@reported("transformers/issues/25050", "batch.no-loss", stock_error="did not return a loss|unexpected keyword")
+@reported("transformers/issues/25050", "batch.no-loss", stock_error="did not return a loss", entries=("trainer",))
 def model_without_a_head(scene):
-    scene.trainer(tiny_bert(transformers.BertModel), class_rows()).train()
+    scene.trainer(tiny_bert(transformers.BertModel), [{"input_ids": row["input_ids"]} for row in class_rows()]).train()
     return True
 
 
@@ -74,7 +74,7 @@ def truncation_cuts_off_every_completion(scene):
     return not same_weights(before, model) and all(tensor.isfinite().all() for tensor in weights(model).values())
 
 
-@reported("trl/issues/1053", "step.non-finite-eval-loss", rows=(6,))
+@reported("trl/issues/1053", "step.non-finite-eval-loss", rows=(6,), in_all_versions=False)
 def evaluation_row_without_its_response(scene):
     class MeanLoss(transformers.GPT2LMHeadModel):
         accepts_loss_kwargs = False
@@ -82,10 +82,7 @@ def evaluation_row_without_its_response(scene):
     rows = lm_rows(8)
     rows[6]["labels"] = [-100] * 8
     trainer = scene.trainer(tiny_gpt2(MeanLoss), lm_rows(), args={"per_device_eval_batch_size": 1})
-    losses = []
-    trainer.model.register_forward_hook(lambda _, args, output: losses.append(float(output.loss)))
-    trainer.evaluate(rows)
-    return all(map(math.isfinite, losses))
+    return math.isfinite(trainer.evaluate(rows)["eval_loss"])
 
 
 @reported("trl/issues/976", "batch.eos-never-target")

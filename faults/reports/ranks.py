@@ -4,9 +4,10 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 from transformers import DataCollatorWithPadding
 
+from faults.mesh.models import Probe, probe_rows
 from faults.mesh.ranks import HANG, Doing, give_up_soon
 from faults.reports.props import texts, word_tokenizer
-from faults.reports.source import reported
+from faults.reports.source import missed, reported
 
 
 class Stream(IterableDataset):
@@ -17,8 +18,9 @@ class Stream(IterableDataset):
         return iter(self.rows)
 
 
-@reported("accelerate/issues/2023", "batch.shape", stock_error="batches of different size", ranks=2)
+@missed("accelerate/issues/2023", stock_error="batches of different size", ranks=2)
 def stream_padded_per_batch_is_dispatched(scene):
+    """accelerate raises on one rank while it joins the batches, with a message that has the remedy."""
     tokenizer = word_tokenizer()
     rows = Stream([{**tokenizer(line), "labels": 0} for line in sorted(texts(ragged=True), key=len)])
     scene.trainer(rows=rows, data_collator=DataCollatorWithPadding(tokenizer), args={"max_steps": 4}).train()
@@ -31,7 +33,7 @@ def one_rank_leaves_the_epoch_early(scene):
         control.should_epoch_stop = True
 
     give_up_soon()
-    trainer = scene.trainer(callbacks=[Doing(leave, ranks=(0,))], args={"num_train_epochs": 2})
+    trainer = scene.trainer(Probe(), probe_rows(32), callbacks=[Doing(leave, ranks=(0,))], args={"num_train_epochs": 2})
     try:
         trainer.train()
     except RuntimeError:

@@ -1,6 +1,7 @@
 """Checkpoints that are damaged, absent or cannot be written."""
 
 import math
+from contextlib import suppress
 
 import torch
 from transformers import TrainerCallback
@@ -8,7 +9,7 @@ from transformers import TrainerCallback
 from faults.case import fault, healthy
 from faults.resume.stages import SAVING, ends_as_if_never_stopped, flip_a_byte, interrupted, resumes_identically
 from hf_guard import GuardError
-from testbed import class_rows
+from testbed import class_rows, lm_rows, tiny_gpt2
 
 ONLY_TRAINER = {"entries": ("trainer",)}
 
@@ -48,10 +49,8 @@ class Spoil(TrainerCallback):
 
 @fault("resume.non-finite-weights")
 def nan_checkpoint_rotates_the_good_one_away(scene):
-    try:
+    with suppress(GuardError):
         scene.trainer(args={**SAVING, "save_total_limit": 1}, callbacks=[Spoil()]).train()
-    except GuardError:
-        pass
     return (scene.folder / "run" / "checkpoint-4").is_dir()
 
 
@@ -65,7 +64,7 @@ def a_file_that_cannot_be_written(scene):
 @healthy()
 def resumed_in_the_second_epoch_with_accumulation_and_rotation(scene):
     args = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "save_total_limit": 1}
-    return resumes_identically(scene, args=args, at=6)
+    return resumes_identically(scene, tiny_gpt2, args, at=6, rows=lm_rows())
 
 
 @healthy()

@@ -22,6 +22,8 @@ def play(case, entry, tmp_path):
 @pytest.mark.parametrize("case", cases(lambda case: case.code))
 def test_a_fault_spoils_the_stock_run_and_is_named_by_the_guard(case, tmp_path):
     stock = play(case, "stock", tmp_path)
+    if stock.right and not case.in_all_versions:
+        pytest.skip("this version of transformers does not have the fault")
     assert not stock.right
     assert re.search(case.stock_error, stock.error or "") if case.stock_error else stock.error is None, stock.error
 

@@ -11,6 +11,7 @@ from hf_guard.cli.console import CannotRun, ExitCode, print_error
 from hf_guard.cli.explain import explain
 from hf_guard.cli.report import report
 from hf_guard.cli.run import run
+from hf_guard.cli.scan import scan
 
 app = typer.Typer(
     help="Find what would crash or spoil a Hugging Face Trainer run. Exit codes: 0 clean, 1 findings, 2 could not run.",
@@ -20,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(scan)
 app.command()(checkpoint)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(report)

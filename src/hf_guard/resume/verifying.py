@@ -84,15 +84,14 @@ class _Verification:
             if self._is_as_sealed(name, in_file) if name in self._prints else not (is_renamed and self._converted):
                 return self._copy(in_file, tensor)
         value = self._converted.get(name)
-        if value is not None and value.shape == tensor.shape:
-            if name not in self._prints or self._is_as_sealed(name, value):
-                return self._copy(value, tensor)
+        if value is not None and value.shape == tensor.shape and self._is_as_sealed(name, value):
+            return self._copy(value, tensor)
         is_as_in_file = in_file is not None and in_file.shape == tensor.shape and _equal(tensor, in_file)
         return "loaded" if is_as_in_file else "lost"
 
     def _is_as_sealed(self, name: str, value: Tensor) -> bool:
-        saved = self._prints[name]
-        return matches(value.to(getattr(torch, saved["dtype"])), saved)
+        saved = self._prints.get(name)
+        return saved is None or matches(value.to(getattr(torch, saved["dtype"])), saved)
 
     def _same_dtype(self, name: str) -> bool:
         return bool(self._prints[name]["dtype"] == dtype_name(self._live[name]))

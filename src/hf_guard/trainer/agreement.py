@@ -115,6 +115,7 @@ class Agreement:
             control, first = self._run.control, self._first_step and event == "on_step_end"
             self._first_step &= not first
             pauses = control.should_log or control.should_evaluate or control.should_save
+            pauses |= control.should_epoch_stop and event == "on_step_end"
             if first or pauses or control.should_training_stop:
                 self.meet()
         elif event == "on_train_begin":

@@ -1,4 +1,4 @@
-"""The check under wrappers and Trainer subclasses: the stock run fails, the guard names the row, a clean run is equal."""
+"""Under wrappers and Trainer subclasses: the stock run fails, the guard names the row, a clean run is equal."""
 
 import pytest
 import torch

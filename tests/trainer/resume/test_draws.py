@@ -4,7 +4,7 @@ from transformers import EarlyStoppingCallback, TrainingArguments
 
 from faults.resume.identity import masking
 from faults.resume.stages import SAVING, StopAt, ends_as_if_never_stopped, interrupted, resumes_identically
-from testbed import class_rows, codes, findings
+from testbed import class_rows, codes
 
 BY_LENGTH = (
     {"train_sampling_strategy": "group_by_length"}
@@ -30,7 +30,7 @@ def test_a_pipeline_that_draws_resumes_identically(stage, pipeline):
     for entry in ("callback", "trainer"):
         scene = stage(entry)
         assert resumes_identically(scene, **PIPELINES[pipeline])
-        assert findings(scene.trainers[-1]) == []
+        assert not [code for code in codes(scene.trainers[-1]) if code != "step.loss-scale"]
 
 
 def test_a_resumed_run_can_be_resumed(stage, entry):

@@ -79,10 +79,17 @@ CODES: tuple[Code, ...] = (
     ),
     Code(
         "batch.missing-column",
-        "The collator or a dataset transform asks for a column that no row has, usually because "
+        "The collator or a dataset transform asks for a column that no row has, or the batch lacks the model's input, "
+        "usually because "
         "`remove_unused_columns` dropped it.",
         "Stops the run, with the original error as the cause.",
         "Set `remove_unused_columns=False`.",
+    ),
+    Code(
+        "batch.no-loss",
+        "The model gives no loss, because it has no head or because the labels are not in the batch.",
+        "`GuardedTrainer` says which of the two it is, and names the columns that Trainer dropped.",
+        "Load the model with a head, and name the column of targets `labels`.",
     ),
     Code(
         "batch.corrupt-copy",
@@ -115,6 +122,13 @@ CODES: tuple[Code, ...] = (
         "The labels are already shifted by one token, and the model shifts them again.",
         _ONCE,
         "Pass `labels = input_ids`, unshifted.",
+    ),
+    Code(
+        "batch.never-shifted",
+        "With label smoothing, Trainer shifts the labels only for causal models that it knows by their class name. "
+        "Any other, such as your subclass, learns to copy its input.",
+        "Warns at the first step.",
+        "Set `label_smoothing_factor=0`, or shift the labels in the collator.",
     ),
     Code(
         "batch.rows-skipped",

@@ -1,5 +1,6 @@
-"""When Trainer runs the reporting guard."""
+"""What a run with findings adds to Trainer's logs, and says at its end."""
 
 from hf_guard.trainer.part import Part
+from hf_guard.trainer.reporting.counts import Counts
 
-PARTS: tuple[type[Part], ...] = ()
+PARTS: tuple[type[Part], ...] = (Counts,)

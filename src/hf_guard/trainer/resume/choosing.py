@@ -111,9 +111,9 @@ class Choosing(Part):
         homes = (args.output_dir, stamp.get("folder", args.output_dir))
         for folder in (*named, *(layout.folder_at(home, state.global_step) for home in homes)):
             stored = layout.read_trainer_state(folder)
-            if stored.get("global_step") == state.global_step and layout.stamp_in(stored) == stamp:
-                if stamp or repr(stored.get("log_history")) == repr(_as_stored(state.log_history)):
-                    return folder
+            alike = stamp or repr(stored.get("log_history")) == repr(_as_stored(state.log_history))
+            if alike and stored.get("global_step") == state.global_step and layout.stamp_in(stored) == stamp:
+                return folder
         return None
 
 

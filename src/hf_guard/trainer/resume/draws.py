@@ -48,9 +48,9 @@ class Draws(Part):
         if not checkpoint and run.args.save_strategy == "epoch":
             return
         self._sampler = vars(base)["batch_sampler"] = RecordingSampler(base.batch_sampler, not base.num_workers)
-        if checkpoint and checkpoint.sealed and self._mid_epoch and not run.args.ignore_data_skip:
-            if (file := streams_file(checkpoint.path, run.ranks.rank)).exists() and checkpoint.whole:
-                base.collate_fn = self._sampler.replay(file, base.collate_fn)
+        replays = checkpoint and checkpoint.whole and self._mid_epoch and not run.args.ignore_data_skip
+        if checkpoint and replays and (file := streams_file(checkpoint.path, run.ranks.rank)).exists():
+            base.collate_fn = self._sampler.replay(file, base.collate_fn)
 
     def on_step_begin(self) -> None:
         if self._sampler:

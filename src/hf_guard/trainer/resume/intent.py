@@ -54,11 +54,11 @@ class Intent(Part):
         best = state.best_model_checkpoint
         if not best and state.best_global_step:
             best = layout.folder_at(args.output_dir, state.best_global_step)
-        if args.load_best_model_at_end and best and not os.path.isdir(best):
-            if not layout.folder_at(args.output_dir, state.best_global_step or 0).is_dir():
-                message = f"The best checkpoint so far, {best} with a score of {state.best_metric}, no longer exists."
-                fix = "Put it back, or load_best_model_at_end has nothing to load unless a later one beats it."
-                yield Finding(BEST_GONE, "warned", describe(message), fix, field=Path(best).name)
+        moved_here = layout.folder_at(args.output_dir, state.best_global_step or 0)
+        if args.load_best_model_at_end and best and not (os.path.isdir(best) or moved_here.is_dir()):
+            message = f"The best checkpoint so far, {best} with a score of {state.best_metric}, no longer exists."
+            fix = "Put it back, or load_best_model_at_end has nothing to load unless a later one beats it."
+            yield Finding(BEST_GONE, "warned", describe(message), fix, field=Path(best).name)
 
     def _fresh(self) -> Iterator[Finding]:
         args, choosing = self.run.args, self.run.parts.find(Choosing)

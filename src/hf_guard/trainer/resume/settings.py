@@ -1,6 +1,7 @@
 """The settings that decide the rest of a run, as the manifest stores them."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from hf_guard.resume.fingerprints import dtype_name
@@ -38,10 +39,8 @@ def current_settings(run: Run) -> dict[str, Any]:
     if args.auto_find_batch_size:
         del settings["per_device_train_batch_size"]
     settings["dtype"] = "+".join(sorted({dtype_name(parameter) for parameter in run.model.parameters()}))
-    try:
+    with suppress(TypeError, AttributeError):
         settings["dataset_size"] = len(run.train_dataloader.dataset)
-    except (TypeError, AttributeError):
-        pass
     plain: dict[str, Any] = json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
     return plain
 

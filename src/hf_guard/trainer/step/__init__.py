@@ -7,7 +7,7 @@ from hf_guard.trainer.step.loss_scale import RepairLossScale, WatchLossScale
 from hf_guard.trainer.step.memory import OutOfMemory
 from hf_guard.trainer.step.non_finite import NonFiniteSteps
 from hf_guard.trainer.step.sparse import SparseGradients
-from hf_guard.trainer.step.start import FiniteWeights, Float16Weights, NothingTrainable
+from hf_guard.trainer.step.start import CutOffGraph, FiniteWeights, Float16Weights, NothingTrainable
 from hf_guard.trainer.step.updates import IdleParameters, OptimizerContents, ZeroLearningRate
 
 PARTS: tuple[type[Part], ...] = (
@@ -16,6 +16,7 @@ PARTS: tuple[type[Part], ...] = (
     FiniteWeights,
     Float16Weights,
     NothingTrainable,
+    CutOffGraph,
     NonFiniteSteps,
     RepairLossScale,
     WatchLossScale,

@@ -15,7 +15,7 @@ from hf_guard.step.tensors import loss_in, readable, tensors_in
 from hf_guard.trainer.part import Forward, Part
 from hf_guard.trainer.run import Run
 
-_BOOKKEEPING = ("_runtime", "_per_second", "_time", "epoch", "_tokens_seen", "_delta", "skipped_steps", "skipped_rows")
+_BOOKKEEPING = ("_runtime", "_per_second", "_time", "epoch", "_tokens_seen", "_delta")
 _LIKE_A_LABEL = re.compile(r"label|target|^y$")
 _USUAL_INPUT = re.compile(r"(_ids|_mask|_values|_features|_embeds)$")
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hf_guard.findings import Finding, GuardError, describe, listing, plural
 from hf_guard.step.optimizers import held, loses_epsilon_in_float16, unwrapped
+from hf_guard.step.tensors import tensors_in
 from hf_guard.step.weights import check_weights
 from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
@@ -92,3 +93,26 @@ class NothingTrainable(Part):
             else "Call requires_grad_(True) on what should train, before you make the optimizer.",
             field=names[0] if names else None,
         )
+
+
+class CutOffGraph(Part):
+    """Reentrant checkpointing gives no gradient to what is inside it, unless its input requires one."""
+
+    codes = ("step.no-gradient",)
+    _due = False
+
+    def on_train_begin(self) -> None:
+        self._due = getattr(self.run.model, "is_gradient_checkpointing", False) is True
+
+    def after_forward(self, call: Forward) -> None:
+        if not (self._due and self.run.in_step and torch.is_grad_enabled()):
+            return
+        self._due, outputs = False, list(tensors_in(call.output))
+        names = [name for name, parameter in self.run.model.named_parameters() if parameter.requires_grad]
+        if names and outputs and not any(output.requires_grad for output in outputs):
+            message = describe(
+                f"No output of the model depends on its {plural(len(names), 'trainable tensor')}: {listing(names, 3)}.",
+                cause="Gradient checkpointing is on. Its reentrant form cuts off what comes after frozen embeddings.",
+            )
+            fix = 'Set gradient_checkpointing_kwargs={"use_reentrant": False}, or call enable_input_require_grads().'
+            self.run.report(Finding(self.codes[0], "warned", message, fix, field=names[0]))

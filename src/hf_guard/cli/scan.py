@@ -1,0 +1,123 @@
+"""`hf-guard scan`."""
+
+from collections import Counter
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hf_guard.cli.console import CannotRun, JsonOption, console, finish, print_finding, print_json, print_line, table
+from hf_guard.files import FileProblem
+from hf_guard.findings import listing, plural
+
+if TYPE_CHECKING:
+    from hf_guard.scanning import ScanReport
+
+_HEADS = {
+    "causal-lm": "AutoModelForCausalLM",
+    "masked-lm": "AutoModelForMaskedLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+    "multiple-choice": "AutoModelForMultipleChoice",
+    "image-classification": "AutoModelForImageClassification",
+    "audio-classification": "AutoModelForAudioClassification",
+    "ctc": "AutoModelForCTC",
+}
+Task = Enum("Task", {name: name for name in _HEADS})  # type: ignore[misc]
+
+_BARS = 8
+_BAR_WIDTH = 40
+
+
+def scan(
+    data: Annotated[list[Path], typer.Argument(help="A save_to_disk folder, or Parquet, Arrow, JSON, CSV or text.")],
+    model: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="Only its config is read.")],
+    tokenizer: Annotated[str | None, typer.Option(help="For raw text, in place of the model's own.")] = None,
+    task: Annotated[Task | None, typer.Option(help="The head, in place of the one that the config names.")] = None,
+    num_labels: Annotated[int | None, typer.Option(min=1, help="The number of classes of a new head.")] = None,
+    text_column: Annotated[list[str] | None, typer.Option(help="The raw text. Give it twice for a pair.")] = None,
+    max_length: Annotated[int | None, typer.Option(min=1, help="Truncate raw text, as your run will.")] = None,
+    split: Annotated[str | None, typer.Option(help="Of a folder with several; train by default.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of text files, where it is not found by itself.")] = None,
+    bad_rows: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every bad index, one a line.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every row of a dataset against a model, without loading its weights."""
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    from transformers.utils import logging
+
+    from hf_guard.scanning.from_files import Reading, scan_files
+    from hf_guard.scanning.models import load_tokenizer, weightless_model
+    from hf_guard.scanning.report import CannotScan
+    from hf_guard.scanning.sources import data_files
+
+    logging.set_verbosity_error()
+    if len(text_column or ()) > 2:
+        raise CannotRun("--text-column can be given once, or twice for a pair.")
+    terminal = console(stderr=True)
+    columns = BarColumn(), TextColumn("{task.completed:,.0f} rows"), TimeElapsedColumn()
+    try:
+        files = data_files(data, split)
+        if bad_rows:
+            _refuse_to_overwrite(bad_rows)
+        built = weightless_model(model, task and _HEADS[task.value], num_labels)
+        if tokenizer:
+            load_tokenizer(tokenizer)
+        reading = Reading(tokenizer or model, text_column or (), max_length, encoding)
+        with Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal) as progress:
+            bar = progress.add_task("", total=None)
+            report = scan_files(files, built, reading, lambda rows: progress.advance(bar, rows))
+    except (CannotScan, FileProblem) as error:
+        raise CannotRun(str(error)) from error
+
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report, type(built).__name__)
+    if bad_rows:
+        bad_rows.write_text("".join(f"{row}\n" for row in report.bad_rows))
+    finish(report)
+
+
+def _refuse_to_overwrite(file: Path) -> None:
+    if file.is_file():
+        with file.open("rb") as stream:
+            if stream.read(1 << 16).translate(None, b"0123456789\r\n"):
+                raise CannotRun(f"{file} holds something other than row numbers, so --bad-rows does not overwrite it.")
+    elif not file.parent.is_dir():
+        raise CannotRun(f"The folder {file.parent} for --bad-rows does not exist.")
+
+
+def _print_report(report: "ScanReport", model_name: str) -> None:
+    for finding in sorted(report, key=lambda finding: finding.code):
+        print_finding(finding)
+        if finding.rows:
+            print_line(f"  count  {plural(len(finding.rows), 'row')}: {listing(finding.rows, 10)}")
+        print_line()
+    if report.lengths:
+        _print_histogram(report.lengths, report.length_limit)
+    if report.labelled_share is not None:
+        print_line(f"{report.labelled_share:.1%} of the tokens carry a label.")
+    if report.unchecked:
+        print_line(f"Not checked: {'; '.join(report.unchecked)}.")
+    verdict = f"{plural(len(report), 'finding')} in {plural(len(report.bad_rows), 'row')}" if report else "no finding"
+    print_line(f"{plural(report.rows, 'row')} checked against {model_name}: {verdict}.", "bold")
+
+
+def _print_histogram(lengths: Counter[int], limit: int | None) -> None:
+    top = min(max(lengths), limit or max(lengths))
+    width = max(1, -(-top // _BARS))
+    edges = [(start + (start > 0), min(start + width, top)) for start in range(0, max(top, 1), width)]
+    bins = {f"{low}-{high}": sum(n for size, n in lengths.items() if low <= size <= high) for low, high in edges}
+    if over := sum(count for size, count in lengths.items() if size > top):
+        bins[f"over {top}"] = over
+    rows = table("tokens", "rows", "", numbers=["tokens", "rows"])
+    for name, count in bins.items():
+        rows.add_row(name, f"{count:,}", "#" * -(-count * _BAR_WIDTH // max(bins.values())))
+    console().print(rows)
+    print_line(
+        f"The longest row has {max(lengths):,} tokens" + (f"; the model is made for {limit:,}." if limit else ".")
+    )

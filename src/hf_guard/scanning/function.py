@@ -1,0 +1,126 @@
+"""`hf_guard.scan`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from hf_guard.batch.collation import diagnose
+from hf_guard.batch.fields import Batch, on_host
+from hf_guard.config import GuardConfig
+from hf_guard.resume.streams import streams_kept
+from hf_guard.scanning.judge import Judge, as_batch_of_one, unreadable
+from hf_guard.scanning.report import CannotScan, ScanReport
+
+Collator = Callable[[list[Any]], Any]
+
+_ROWS_IN_A_BATCH = 32
+_ROWS_IN_A_CHUNK = 1000
+
+
+def scan(
+    dataset: Any,
+    model: nn.Module,
+    collator: Collator | None = None,
+    *,
+    tokenizer: Any = None,
+    config: GuardConfig | None = None,
+) -> ScanReport:
+    """Check every row of a `datasets.Dataset`, or any map-style dataset, against `model`, which may be on `meta`.
+
+    Without a collator each row is judged by itself, so rows may differ in length. The model is never called or
+    changed, and the global random streams are left as they were. `tokenizer` lets a finding quote its row.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"scan takes a dataset and then a torch module, not {type(model).__name__}.")
+    if isinstance(dataset, dict | str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(f"scan takes one map-style dataset, such as dataset['train'], not {type(dataset).__name__}.")
+    judge = Judge(model, tokenizer or getattr(collator, "tokenizer", None), config)
+    with streams_kept():
+        if collator is None and _is_plain_arrow(dataset):
+            _scan_arrow(judge, dataset)
+        else:
+            for start in range(0, len(dataset), _ROWS_IN_A_BATCH):
+                _scan_rows(
+                    judge, _read(judge, dataset, range(start, min(start + _ROWS_IN_A_BATCH, len(dataset)))), collator
+                )
+            judge.rows = len(dataset)
+    return judge.report()
+
+
+def _is_plain_arrow(dataset: Any) -> bool:
+    return type(dataset).__module__ == "datasets.arrow_dataset" and dataset.format["type"] != "custom"
+
+
+def _scan_arrow(judge: Judge, dataset: Any) -> None:
+    from hf_guard.scanning.chunks import from_arrow, wanted_fields
+    from hf_guard.scanning.sieve import Sieve
+
+    fields, sieve = wanted_fields(judge, dataset.format["columns"]), Sieve(judge)
+    if dataset._indices is None:
+        tables = [dataset.data.table]
+    else:
+        tables = (table.combine_chunks() for table in dataset.with_format("arrow").iter(_ROWS_IN_A_CHUNK))  # type: ignore[assignment]
+    for batch in (batch for table in tables for batch in table.to_batches()):
+        for chunk in from_arrow(batch, fields):
+            sieve.take(chunk)
+    sieve.finish()
+
+
+def _read(judge: Judge, dataset: Any, indices: Iterable[int]) -> dict[int, Any]:
+    rows = {}
+    for index in indices:
+        try:
+            rows[index] = dataset[index]
+        except Exception as error:
+            judge.record(index, {}, [unreadable(None, f"The dataset raised {type(error).__name__}: {error}")])
+    return rows
+
+
+def _scan_rows(judge: Judge, rows: dict[int, Any], collator: Collator | None) -> None:
+    if collator is None:
+        for index, row in rows.items():
+            if not isinstance(row, Mapping):
+                raise CannotScan(f"dataset[{index}] is a {type(row).__name__}: give a collator that makes a mapping.")
+            fields = {field: row[column] for field, column in judge.fields(row).items()}
+            if not fields:
+                raise CannotScan(f"The model takes no field of dataset[{index}], which has {', '.join(row)}.")
+            judge.row(index, fields)
+            judge.measure(as_batch_of_one(fields))
+    elif rows:
+        _scan_collated(judge, rows, collator)
+
+
+def _scan_collated(judge: Judge, rows: dict[int, Any], collator: Collator) -> None:
+    try:
+        batch = _collate(judge, collator, list(rows.values()))
+    except CannotScan:
+        raise
+    except Exception as error:
+        fault = diagnose(list(rows.values()), lambda some: _collate(judge, collator, some), error)
+        blamed = [index for place, index in enumerate(rows) if place in fault.rows or not fault.rows]
+        for index in blamed:
+            judge.record(index, {}, [fault])
+        _scan_rows(judge, {index: row for index, row in rows.items() if index not in blamed}, collator)
+        return
+    faults = judge.inspect(batch)
+    if not faults or len(rows) == 1:
+        judge.measure(batch)
+        judge.record(next(iter(rows)), batch, faults)
+        return
+    for index, row in rows.items():  # one long row lengthens all the others
+        _scan_collated(judge, {index: row}, collator)
+
+
+def _collate(judge: Judge, collator: Collator, rows: list[Any]) -> Batch:
+    """Without the columns that the model does not take, as in Trainer, unless the collator needs them."""
+    kept = [
+        {name: row[name] for name in judge.fields(row).values()} if isinstance(row, Mapping) else row for row in rows
+    ]
+    try:
+        batch = collator(kept)
+    except (LookupError, ValueError, AttributeError):
+        batch = collator([dict(row) if isinstance(row, Mapping) else row for row in rows])
+    if not isinstance(batch, Mapping):
+        raise CannotScan(f"The collator gives a {type(batch).__name__}, not a mapping of the model's arguments.")
+    return on_host(batch)

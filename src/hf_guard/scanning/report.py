@@ -1,0 +1,33 @@
+"""What a scan found."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from hf_guard.findings import Finding
+
+
+class CannotScan(ValueError):
+    """The data or the model cannot be scanned at all. The message says why."""
+
+
+class ScanReport(list[Finding]):
+    """One finding for each code and field. Its message describes the first bad row, and its `rows` lists them all."""
+
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(findings)
+        self.rows = 0
+        self.lengths: Counter[int] = Counter()
+        """How many rows have each number of tokens."""
+        self.length_limit: int | None = None
+        """The most tokens that the model takes or, if it can run past that, was made for."""
+        self.labelled_share: float | None = None
+        """Of the labels, where there is one for each token, the share that the loss does not ignore."""
+        self.unchecked: list[str] = []
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self)
+
+    @property
+    def bad_rows(self) -> list[int]:
+        return sorted({row for finding in self for row in finding.rows})
