@@ -1,6 +1,7 @@
 """The values that one field may hold, and the cheapest test of them."""
 
-from dataclasses import dataclass, field
+import dataclasses
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -58,7 +59,7 @@ class Bound:
     shifted: bool = False
     """The loss drops the first label, as a causal model's does."""
     confirmed: bool = False
-    refused: set[float] = field(default_factory=set)
+    refused: set[float] = dataclasses.field(default_factory=set)
     widenings: int = 0
 
     def __post_init__(self) -> None:

@@ -36,7 +36,7 @@ def check_batch(
     it returns every finding, and leaves the batch to the caller. `rows` are the batch's dataset indices.
     """
     if isinstance(batch, nn.Module):
-        model, batch = batch, model  # type: ignore[assignment]
+        model, batch = batch, model
     if not isinstance(model, nn.Module) or not isinstance(batch, Mapping):
         given = f"{type(model).__name__} and {type(batch).__name__}"
         raise TypeError(f"check_batch takes a torch module and a mapping of its arguments, not {given}.")

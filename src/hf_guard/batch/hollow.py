@@ -88,7 +88,7 @@ def _describe(value: Any) -> Any:
         return value.shape, value.dtype, value.item() if _is_size(value) else None
     if isinstance(value, slice):
         return _convert((value.start, value.stop, value.step), _describe)
-    return type(value), value if type(value).__hash__ else object()
+    return type(value), value if type(value).__hash__ is not None else object()
 
 
 def _is_size(tensor: Tensor) -> bool:

@@ -113,12 +113,12 @@ class Lengths:
     def _tokens(self, batch: Batch, field: str) -> Tensor:
         """For each row, how many of its places are not padding."""
         ids = batch[field]
-        mask = batch.get("decoder_attention_mask" if self._is_decoders(field) else "attention_mask")
+        mask: Any = batch.get("decoder_attention_mask" if self._is_decoders(field) else "attention_mask")
         if not isinstance(mask, Tensor) or mask.shape != ids.shape:
             labels = batch.get("labels") if self._is_decoders(field) else None
             fits = isinstance(labels, Tensor) and labels.shape == ids.shape
             mask = labels != IGNORE_INDEX if fits else torch.ones_like(ids)
-        return (mask != 0).sum(-1).reshape(len(ids), -1).amax(1)
+        return torch.ne(mask, 0).sum(-1).reshape(len(ids), -1).amax(1)
 
     def _cut(self, batch: Batch, field: str, length: int) -> dict[str, Any]:
         """Leave out padding first, then tokens before the last one, which some heads look for."""

@@ -80,7 +80,7 @@ class Origins:
         elif name in _REPLACING and not kwargs.keys() - {"value", "min"}:
             twin = self._replaced(name, func, args, followed, target)
         if name in _SELECTING or (name in _REPLACING and not _plain_slices(name, args)):
-            data = [subject] if name in _SELECTING else followed
+            data: Any = [subject] if name in _SELECTING else followed
             self.masked.update(source.field for each in data for source, _, _ in self.sources(each))
         if twin is not None and twin.any():
             self._write(target, twin)

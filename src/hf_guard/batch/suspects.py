@@ -92,7 +92,7 @@ def _label_shape_suspects(batch: Batch, fields: dict[str, Tensor], classes: int 
     if (labels := fields.get("labels")) is None:
         return
     rows = row_count(batch)
-    forms = [
+    forms: list[tuple[str, tuple[int, ...], torch.dtype]] = [
         ("one class number for each row", (rows,), torch.long),
         ("one number for each row", (rows,), torch.float32),
     ]

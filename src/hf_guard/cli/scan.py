@@ -2,6 +2,7 @@
 
 from collections import Counter
 from enum import Enum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,6 +47,8 @@ def scan(
     as_json: JsonOption = False,
 ) -> None:
     """Check every row of a dataset against a model, without loading its weights."""
+    if not find_spec("pyarrow"):
+        raise CannotRun("scan needs pyarrow: pip install 'hf-guard[scan]'.")
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
     from transformers.utils import logging
 

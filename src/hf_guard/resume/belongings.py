@@ -95,7 +95,7 @@ class Walk:
             self._items(value, list(enumerate(value)), place)
         elif isinstance(value, tuple | set | frozenset):
             return self._rebuilt(value, place)
-        elif holds_options(type(value)):
+        elif holds_options(type(value)):  # type: ignore[arg-type]
             self._attributes(value, place)
         return value
 
@@ -167,7 +167,7 @@ class Walk:
         return self._offer(value, device, place) if _is_away(device, place.home) else value
 
     def _offer(self, value: Any, device: torch.device, place: _Place) -> Any:
-        if place.owner is not None and set_by_a_library(type(place.owner), place.attribute):
+        if place.owner is not None and set_by_a_library(type(place.owner), place.attribute):  # type: ignore[arg-type]
             return value
         return self._settle(Stray(place.path, value, device, place.home[0], place.exempt))
 

@@ -31,7 +31,9 @@ def from_library(model: nn.Module) -> bool:
 
 def roles(model: nn.Module) -> list[Role]:
     """Groups of trainable parameters, of which at least one must get a gradient."""
-    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trainable: dict[str, Tensor] = {
+        name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
     names = {id(parameter): name for name, parameter in trainable.items()}
 
     def trainable_in(*modules: nn.Module) -> dict[str, Tensor]:

@@ -104,6 +104,7 @@ def _overrides(base: type, name: str, instances: list[Any] | None) -> Iterator[C
 
 
 def _descendants(base: type) -> Iterator[type]:
-    for child in type.__subclasses__(base):
+    children: list[type] = type.__subclasses__(base)
+    for child in children:
         yield from child.__mro__
         yield from _descendants(child)

@@ -102,6 +102,7 @@ def _envelope_for(batch_type: type) -> type[_Envelope]:
 
 
 def enclose(address: int, contents: Contents) -> _Envelope:
-    envelope = object.__new__(_envelope_for(dict if contents.batch is None else type(contents.batch)))
+    kind: type = dict if contents.batch is None else type(contents.batch)
+    envelope = object.__new__(_envelope_for(kind))
     envelope.address, envelope.contents, envelope.opened = address, contents, None
     return envelope

@@ -151,7 +151,7 @@ class BadSteps:
             "skipped" if skips else "raised",
             describe(
                 f"The gradient was not finite{loss}. {outcome}.",
-                began=first.origin and f"in {first.origin.text}",
+                began=f"in {first.origin.text}" if first.origin else None,
                 row=listing(f"train_dataset[{row}]" for row in suspects),
                 rows=rows and f"this step had {listing(rows, 16)}" or None,
                 ranks=listing(testimony.rank for testimony in blamed) if len(blamed) > 1 else None,
@@ -159,7 +159,7 @@ class BadSteps:
             fix=fix,
             step=step.number,
             split="train",
-            field=first.origin and first.origin.field,
+            field=first.origin.field if first.origin else None,
             rows=tuple(rows),
         )
 

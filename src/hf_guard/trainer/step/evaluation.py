@@ -22,6 +22,10 @@ _USUAL_INPUT = re.compile(r"(_ids|_mask|_values|_features|_embeds)$")
 
 class FiniteEvalLoss(Part):
     codes = ("step.non-finite-eval-loss",)
+    _latest: Tensor | None
+    _losses: list[Tensor]
+    _rows: list[Sequence[int]]
+    _loader: int
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -92,10 +96,7 @@ class FiniteEvalLoss(Part):
     on_predict = on_evaluate
 
     def _forget(self) -> None:
-        self._latest: Tensor | None = None
-        self._losses: list[Tensor] = []
-        self._rows: list[Sequence[int]] = []
-        self._loader = 0
+        self._latest, self._losses, self._rows, self._loader = None, [], [], 0
         self._split = "eval"
 
     @staticmethod

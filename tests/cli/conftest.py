@@ -1,0 +1,16 @@
+import pytest
+
+from hf_guard.cli import main
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `hf-guard`, and gives its exit code, its output and its errors."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return (ended.value.code, *capfd.readouterr())
+
+    return run

@@ -1,0 +1,53 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import sys
+
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+folder, last_id = sys.argv[1], int(sys.argv[2])
+rows = [{"input_ids": [5 + row, 6, last_id if row == 13 else 7, 8]} for row in range(16)]
+SFTTrainer(
+    GPT2LMHeadModel(GPT2Config(vocab_size=100, n_embd=8, n_layer=1, n_head=1)),
+    SFTConfig(folder, use_cpu=True, bf16=False, report_to=[], per_device_train_batch_size=2, save_strategy="no"),
+    train_dataset=Dataset.from_list(rows),
+    processing_class=PreTrainedTokenizerFast.from_pretrained(folder),
+).train()
+sys.exit(7)
+"""
+
+
+def run(tmp_path, launcher, last_id):
+    pytest.importorskip("trl")
+    from testbed.words import tiny_tokenizer
+
+    tiny_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "train.py").write_text(SCRIPT)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *launcher, "-m", "hf_guard", "run", tmp_path / "train.py", tmp_path, str(last_id)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    log = tmp_path / "hf_guard.jsonl"
+    return done, [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def test_a_healthy_script_keeps_its_exit_code(tmp_path):
+    done, logged = run(tmp_path, [], 99)
+    assert (done.returncode, logged) == (7, []), done.stderr
+
+
+def test_an_unchanged_script_is_guarded_on_two_ranks(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    done, logged = run(tmp_path, torchrun, 100)
+    assert done.returncode and "train_dataset[13]" in done.stderr, done.stderr
+    assert ("batch.id-out-of-range", [13]) in [(line["code"], line["rows"]) for line in logged]

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from testbed import VOCAB, class_rows, tiny_bert
+from testbed.words import tiny_tokenizer
+
+datasets = pytest.importorskip("datasets")
+
+
+@pytest.fixture
+def model(tmp_path):
+    config = tiny_bert().config
+    config.architectures = ["BertForSequenceClassification"]
+    config.save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def saved(rows, path):
+    dataset = datasets.Dataset.from_list(rows)
+    writers = {".parquet": dataset.to_parquet, ".jsonl": dataset.to_json, ".csv": dataset.to_csv}
+    writers.get(path.suffix, datasets.DatasetDict(train=dataset).save_to_disk)(str(path))
+    return path
+
+
+@pytest.mark.parametrize("name", ["folder", "rows.parquet", "rows.jsonl", "rows.csv"])
+def test_every_format_gives_the_planted_rows(command, model, name, tmp_path):
+    rows = class_rows(1100)
+    code, out, _ = command("scan", saved(rows, tmp_path / f"clean-{name}"), "--model", model)
+    assert (code, out.splitlines()[-1]) == (0, "1,100 rows checked against BertForSequenceClassification: no finding.")
+    rows[1050]["input_ids"][2], rows[7]["labels"] = VOCAB, 3
+    data, bad = saved(rows, tmp_path / name), tmp_path / "bad.txt"
+    code, out, _ = command("scan", data, "--model", model, "--json", "--bad-rows", bad)
+    found = {(line["code"], *line["rows"]) for line in map(json.loads, out.splitlines())}
+    assert (code, found) == (1, {("batch.id-out-of-range", 1050), ("batch.label-out-of-range", 7)})
+    assert bad.read_text() == "7\n1050\n"
+
+
+def test_raw_text_as_a_spreadsheet_saves_it(command, model, tmp_path):
+    lines = ["My export", "ID;Sentence;Label", "1;w5 w6;0", "", f"2;{'w7 ' * 40};1", "3;w8 \x1b[2J w9;7"]
+    (tmp_path / "data.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    code, out, _ = command("scan", tmp_path / "data.csv", "--model", model)
+    assert code == 1 and "\x1b" not in out
+    assert 'dataset[1]: "' in out and "batch.too-long" in out and "over 32" in out
+    assert "labels[0] is 7" in out
+    code, out, _ = command("scan", tmp_path / "data.csv", "--model", model, "--max-length", 32, "--num-labels", 8)
+    assert code == 0
+
+
+def test_the_task_chooses_the_head(command, model, tmp_path):
+    data = saved([{**row, "labels": row["input_ids"]} for row in class_rows()], tmp_path / "rows.jsonl")
+    assert command("scan", data, "--model", model)[0] == 1
+    code, out, _ = command("scan", data, "--model", model, "--task", "masked-lm")
+    assert code == 0 and "100.0% of the tokens carry a label" in out
+
+
+UNUSABLE = {
+    "empty.jsonl": (b"", "empty"),
+    "empty.parquet": (b"", "empty"),
+    "binary.txt": (bytes(range(256)) * 9, "binary|text"),
+    "cut.parquet": (b"PAR1" + bytes(50), "cut short"),
+    "cut.arrow": (b"\xff\xff\xff\xff\x40\0\0\0abc", "cut short"),
+    "cut.jsonl": (b'{"input_ids": [1, 2]}\n{"input_ids": [1,', "line 2"),
+    "numbers.csv": (b"a,b\n1,2\n", "--text-column"),
+}
+
+
+@pytest.mark.parametrize("name", UNUSABLE)
+def test_an_unusable_file_gets_one_line(command, model, name, tmp_path):
+    content, cause = UNUSABLE[name]
+    (tmp_path / name).write_bytes(content)
+    code, out, err = command("scan", tmp_path / name, "--model", model)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert any(word in err for word in cause.split("|")), err
+
+
+def test_an_unknown_model_a_missing_column_and_a_file_that_must_not_be_overwritten(command, model, tmp_path):
+    data = tmp_path / "data.csv"
+    data.write_text("text,label\nw5,0\n")
+    for arguments, cause in (
+        (["--model", tmp_path / "nowhere"], "unknown"),
+        (["--model", model, "--text-column", "review"], "no column 'review'"),
+        (["--model", model, "--bad-rows", data], "does not overwrite"),
+    ):
+        code, _, err = command("scan", data, *arguments)
+        assert (code, len(err.splitlines())) == (2, 1) and cause in err
+    assert data.read_text() == "text,label\nw5,0\n"
