@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass, field
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, default_data_collator
 
 from hf_guard import GuardedTrainer, GuardError
 from sweep import runner
@@ -18,29 +18,28 @@ from testbed import same_weights, weights
 
 _ROWS = 8
 _SAVING = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-3}
-_SAME_SCALE = (0.75, 1.33)
-"""A wrong scale is a factor of 2. Batch statistics, routing and per-batch means move the gradient by less."""
+_PARTS = 4
+_TRAINERS = {"stock": Trainer, "guarded": GuardedTrainer}
 
 
 @dataclass
 class Verdict:
     resumes: dict[str, bool] = field(default_factory=dict)
-    """By Trainer. Empty where the stock Trainer cannot save the model."""
-    scale: dict[str, float] = field(default_factory=dict)
-    """By Trainer: the loss of two accumulated micro-batches over the mean of their own losses."""
+    accumulates: dict[str, bool] = field(default_factory=dict)
+    """Empty where the model's loss is no mean over equal parts, as found without any Trainer."""
     repeatable: bool = True
     untouched: bool = True
     findings: list[str] = field(default_factory=list)
     on_resume: list[str] = field(default_factory=list)
 
 
-def _trainer(kind, architecture, folder, seed=0, **args):
+def _trainer(kind, architecture, folder, **args):
     arguments = runner.training_arguments(folder, **args)
-    return kind(model=architecture.build(seed), args=arguments, train_dataset=architecture.rows(_ROWS))
+    return kind(model=architecture.build(), args=arguments, train_dataset=architecture.rows(_ROWS))
 
 
-def _finish(kind, architecture, folder, checkpoint=None, seed=0):
-    trainer = _trainer(kind, architecture, folder, seed, **_SAVING)
+def _finish(kind, architecture, folder, checkpoint=None):
+    trainer = _trainer(kind, architecture, folder, **_SAVING)
     try:
         trainer.train(resume_from_checkpoint=checkpoint)
     except Exception as error:
@@ -50,19 +49,46 @@ def _finish(kind, architecture, folder, checkpoint=None, seed=0):
     return weights(trainer.model), getattr(trainer, "findings", [])
 
 
-class _OwnLosses(TrainerCallback):
-    def on_train_begin(self, args, state, control, model, **_):
-        self.losses = []
-        model.register_forward_hook(lambda _, args, output: self.losses.append(float(output["loss"].detach().mean())))
+def _without_dropout(model):
+    model.eval().train = lambda mode=True: model
+    return model
 
 
-def _scale(kind, architecture, folder):
-    """Two micro-batches of equal size: the step's loss should be their mean, as taken without accumulation."""
-    alone = _trainer(Trainer, architecture, folder, max_steps=2, learning_rate=0.0)
-    alone.add_callback(own := _OwnLosses())
-    alone.train()
-    together = _trainer(kind, architecture, folder, max_steps=1, gradient_accumulation_steps=2)
-    return together.train().training_loss / (sum(own.losses) / 2)
+def _gradient(model):
+    return torch.cat([(each * 0 if each.grad is None else each.grad).detach().flatten() for each in model.parameters()])
+
+
+def _by_hand(architecture, parts):
+    model, rows, size = architecture.build().eval(), architecture.rows(_ROWS), _ROWS // parts
+    for start in range(0, _ROWS, size):
+        (model(**default_data_collator(rows[start : start + size]))["loss"].mean() / parts).backward()
+    return _gradient(model)
+
+
+class _KeepGradient(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.gradient = _gradient(model)
+
+
+def _accumulated(kind, architecture, folder):
+    args = runner.training_arguments(folder, max_steps=1, gradient_accumulation_steps=_PARTS, max_grad_norm=0)
+    keep, model = _KeepGradient(), _without_dropout(architecture.build())
+    kind(model=model, args=args, train_dataset=architecture.rows(_ROWS), callbacks=[keep]).train()
+    return keep.gradient
+
+
+def _accumulates(architecture, folder):
+    try:
+        whole = _by_hand(architecture, 1)
+    except Exception:  # some losses exist only in training mode
+        return {}
+
+    def is_whole(gradient):
+        return bool((gradient - whole).norm() <= 1e-3 * whole.norm())
+
+    if not is_whole(_by_hand(architecture, _PARTS)):
+        return {}
+    return {name: is_whole(_accumulated(kind, architecture, folder)) for name, kind in _TRAINERS.items()}
 
 
 def examine(architecture: Architecture) -> Verdict:
@@ -72,23 +98,19 @@ def examine(architecture: Architecture) -> Verdict:
             whole, _ = _finish(Trainer, architecture, f"{folder}/stock")
         except Exception as error:
             raise CannotBuild(f"the stock Trainer cannot train and save it: {error!r:.150}") from error
-        if not all(torch.isfinite(each).all() for each in whole.values() if each.requires_grad or each.isnan().any()):
+        if any(each.isnan().any() for each in whole.values()):
             raise CannotBuild("it diverges on the stock Trainer")
         guarded, findings = _finish(GuardedTrainer, architecture, f"{folder}/guarded")
         verdict.findings = [f"{finding.code}: {finding.message:.150}" for finding in findings]
         verdict.untouched = guarded is not None and same_weights(guarded, whole)
         if not verdict.untouched:
             verdict.repeatable = same_weights(_finish(Trainer, architecture, f"{folder}/again")[0], whole)
-        for name, kind in (("stock", Trainer), ("guarded", GuardedTrainer)):
+        for name, kind in _TRAINERS.items():
             resumed, findings = _finish(kind, architecture, f"{folder}/resumed", f"{folder}/{name}/checkpoint-2")
             verdict.resumes[name] = resumed is not None and same_weights(resumed, whole)
             verdict.on_resume = [finding.code for finding in findings]
-            verdict.scale[name] = _scale(kind, architecture, f"{folder}/scale")
+        verdict.accumulates = _accumulates(architecture, f"{folder}/accumulated")
     return verdict
-
-
-def _right_scale(verdict, name):
-    return _SAME_SCALE[0] < verdict.scale[name] < _SAME_SCALE[1]
 
 
 def shortfalls(outcomes):
@@ -103,8 +125,8 @@ def shortfalls(outcomes):
             yield f"changed      {outcome.architecture}"
         if verdict.repeatable and not verdict.resumes["guarded"]:
             yield f"resume       {outcome.architecture}: {', '.join(verdict.on_resume) or 'differs, with no finding'}"
-        if not _right_scale(verdict, "guarded"):
-            yield f"scale        {outcome.architecture}: {verdict.scale}"
+        if verdict.accumulates.get("guarded") is False:
+            yield f"accumulation {outcome.architecture}"
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -122,10 +144,11 @@ def main(arguments: list[str] | None = None) -> int:
     print(*(missed := list(shortfalls(outcomes))), sep="\n")
     print(f"\narchitectures   {len(verdicts)} of {len(outcomes)}")
     print(f"same as stock   {sum(verdict.untouched for verdict in verdicts)}")
-    for name in ("stock", "guarded"):
+    print(f"loss is a mean  {sum(bool(verdict.accumulates) for verdict in verdicts)}")
+    for name in _TRAINERS:
         resumed = sum(verdict.resumes[name] for verdict in verdicts)
-        scaled = sum(_right_scale(verdict, name) for verdict in verdicts)
-        print(f"{name:<15} {resumed} resume bit for bit, {scaled} have the right scale under accumulation")
+        scaled = sum(verdict.accumulates.get(name, False) for verdict in verdicts)
+        print(f"{name:<15} {resumed} resume bit for bit, {scaled} accumulate the large batch's gradient")
     return int(bool(missed))
 
 

@@ -1,4 +1,5 @@
 import pytest
+from transformers.utils import logging
 
 from hf_guard.cli import main
 
@@ -13,4 +14,6 @@ def command(capfd):
             main([str(argument) for argument in arguments])
         return (ended.value.code, *capfd.readouterr())
 
-    return run
+    verbosity = logging.get_verbosity()
+    yield run
+    logging.set_verbosity(verbosity)
