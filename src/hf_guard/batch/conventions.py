@@ -40,6 +40,11 @@ class Conventions:
         return bool(getattr(getattr(self.backbone, "config", None), "is_encoder_decoder", False))
 
     @cached_property
+    def labels_feed_decoder(self) -> bool:
+        """As opposed to labels for the tokens of the input, which an encoder-decoder may have too."""
+        return self.encoder_decoder and self.backbone.get_output_embeddings() is not None
+
+    @cached_property
     def settings(self) -> list[Any]:
         """The model's configs, nested ones too."""
         configs = (vars(module).get("config") for module in self._modules.values())

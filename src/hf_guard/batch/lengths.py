@@ -37,6 +37,7 @@ class Lengths:
     def __init__(self, conventions: Conventions, rehearse: Rehearsal, library_code: bool) -> None:
         self._rehearse = rehearse
         self._two_sides = conventions.encoder_decoder
+        self._labels_feed_decoder = conventions.labels_feed_decoder
         suspected = {length: source for length, source in conventions.lengths().items() if 0 < length < MOST_TOKENS}
         self._slack = _OFFSET if library_code else 0
         clear = min(suspected, default=_UNLIMITED) - self._slack
@@ -62,7 +63,11 @@ class Lengths:
         other = (
             "input_ids" if self._is_decoders(field) else "decoder_input_ids" if "decoder_input_ids" in row else "labels"
         )
-        if self._two_sides and isinstance(row.get(other), Tensor) and row[other].ndim > 1:
+        if (
+            self._is_decoders(other) != self._is_decoders(field)
+            and isinstance(row.get(other), Tensor)
+            and row[other].ndim > 1
+        ):
             row = self._cut(row, other, max(1, self.surely_fit))  # it may be too long as well
         if side.limit is None:
             self._find_limit(side, row, field, longest)
@@ -108,7 +113,7 @@ class Lengths:
         return [side for decoder, side in self._sides.items() if self._two_sides or not decoder]
 
     def _is_decoders(self, field: str) -> bool:
-        return self._two_sides and (field.startswith("decoder_") or field == "labels")
+        return self._two_sides and (field.startswith("decoder_") or (field == "labels" and self._labels_feed_decoder))
 
     def _tokens(self, batch: Batch, field: str) -> Tensor:
         """For each row, how many of its places are not padding."""

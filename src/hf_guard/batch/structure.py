@@ -62,7 +62,9 @@ class Structure:
             return False
         if self._conventions.backbone is None:
             return value.ndim == 2 and not is_label(name) and not name.endswith("mask")
-        return name in ("input_ids", "decoder_input_ids") or (name == "labels" and self._conventions.encoder_decoder)
+        return name in ("input_ids", "decoder_input_ids") or (
+            name == "labels" and self._conventions.labels_feed_decoder
+        )
 
     def _ask_model(self, batch: Batch) -> list[Fault]:
         rehearse = self._rehearse

@@ -55,6 +55,8 @@ class Run:
         self.unchecked: list[str] = []
 
         self._unchecked_said = 0
+        self._unclaimed: Forward | None = None
+        self._claiming = False
         self._hooks: Hooks | None = None
         self._gradient_state = GradientState()
         self._announcer = Announcer(ledger)
@@ -85,6 +87,9 @@ class Run:
     @property
     def active_loader(self) -> Any:
         """The loader that accelerate is iterating, if any."""
+        if self._claiming:
+            loader = self.handed.get("eval_dataloader")
+            return getattr(loader, "dataloader", loader)
         return self._gradient_state.active_dataloader
 
     @property
@@ -95,6 +100,8 @@ class Run:
     @property
     def evaluating(self) -> bool:
         """Whether a call of the model at this moment belongs to `evaluate()` or `predict()`."""
+        if self._claiming:
+            return True
         if self.in_step or self.model.training or torch.is_grad_enabled():
             return False
         loader = self.active_loader
@@ -152,6 +159,8 @@ class Run:
         elif event == "on_train_begin":
             self.leave_loop()
             self.in_train = True
+        elif event == "on_prediction_step" and self._unclaimed:
+            self._claim(self._unclaimed)
 
         together = event != "on_init_end" and self.ranks.size > 1
         if together:
@@ -211,11 +220,21 @@ class Run:
         self._hooks = Hooks(model, self._before_forward, self._after_forward)
 
     def _before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, self._unclaimed = Forward(module, args, kwargs), None
         if not (self.in_step or self.evaluating):
+            if not module.training and self.args.device.type == "xla":
+                self._unclaimed = call
             return None
-        call = Forward(module, args, kwargs)
         self.parts.emit("before_forward", call)
         return call.args, call.kwargs
+
+    def _claim(self, call: Forward) -> None:
+        """XLA's loader runs ahead and may have ended, so only the event after a call shows that it was Trainer's."""
+        self._unclaimed, self._claiming = None, True
+        try:
+            self.parts.emit("before_forward", call)
+        finally:
+            self._claiming = False
 
     def _after_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> Any:
         if not (self.in_step or self.evaluating):

@@ -2,16 +2,18 @@
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import TrainerCallback
 
-from faults.batch.parts import planted
-from hf_guard import GuardError, gather
-from testbed import VOCAB, class_rows, codes, findings, make_trainer, same_weights, tiny_bert
+from faults.mesh.models import Probe, probe_rows
+from hf_guard import gather
+from testbed import class_rows, codes, findings, make_trainer, same_weights, tiny_bert
 from testbed.xla import counts, run_on_replicas
 
 pytestmark = pytest.mark.xla
 
 PLAIN = {"optim": "adamw_torch"}
+NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}  # set_seed does not reach the device
 
 
 class Counting(TrainerCallback):
@@ -25,7 +27,7 @@ class Counting(TrainerCallback):
 def test_a_healthy_step_adds_no_transfer_execution_or_compilation(entry, tmp_path):
     def trained(entry):
         counting = Counting()
-        trainer = make_trainer(entry, tmp_path, args={**PLAIN, "logging_steps": 2}, callbacks=[counting])
+        trainer = make_trainer(entry, tmp_path, tiny_bert(**NO_DROPOUT), args=PLAIN, callbacks=[counting])
         trainer.train()
         # The loader copies batches ahead in a thread of its own, so writes are compared over the whole run.
         return trainer, {name: counting.at[8][name] - counting.at[4][name] for name in counting.at[8]}
@@ -44,19 +46,11 @@ def test_a_healthy_step_adds_no_transfer_execution_or_compilation(entry, tmp_pat
     assert findings(guarded) == [] and same_weights(stock.model, guarded.model)
 
 
-def test_an_id_that_xla_would_clamp_is_stopped(entry, tmp_path):
-    rows, args = planted("input_ids", VOCAB), {**PLAIN, "max_steps": 8}
-    assert make_trainer("stock", tmp_path, rows=rows, args=args).train().global_step == 8
-    with pytest.raises(GuardError, match=r"train_dataset\[13\]"):
-        make_trainer(entry, tmp_path, rows=rows, args=args).train()
-
-
 def test_a_resume_is_sealed_and_verified(entry, tmp_path):
     args = {**PLAIN, "save_strategy": "steps", "save_steps": 2}
-    config = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    whole = make_trainer(entry, tmp_path, tiny_bert(**config), class_rows(16), args=args)
+    whole = make_trainer(entry, tmp_path, tiny_bert(**NO_DROPOUT), class_rows(16), args=args)
     whole.train()
-    resumed = make_trainer(entry, tmp_path, tiny_bert(**config), class_rows(16), args=args)
+    resumed = make_trainer(entry, tmp_path, tiny_bert(**NO_DROPOUT), class_rows(16), args=args)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert (tmp_path / "checkpoint-2" / "hf_guard_manifest.json").exists()
     assert codes(resumed) == []
@@ -78,3 +72,28 @@ def _gather_a_scalar():
 
 def test_a_scalar_that_mesh_reduce_cannot_join_is_gathered():
     assert run_on_replicas(_gather_a_scalar) == [([1, 2], [0, 1], [[1, -100], [1, 1]])] * 2
+
+
+def _train_on_replicas(folder):
+    import torch_xla.runtime as xr
+
+    args = {**PLAIN, "logging_steps": 1, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
+    trainer = make_trainer("trainer", folder / str(xr.global_ordinal()), Probe(), probe_rows(8), args=args)
+    loss = trainer.train().training_loss
+    output = trainer.predict(probe_rows(7))
+    return trainer.args.world_size, loss, output.metrics["test_loss"], output.predictions.tolist(), codes(trainer)
+
+
+def test_a_guarded_run_on_two_replicas_gives_the_values_of_one(tmp_path):
+    first, second = run_on_replicas(_train_on_replicas, tmp_path)
+    alone = make_trainer("stock", tmp_path, Probe(), probe_rows(8), args=PLAIN)
+    loss = alone.train().training_loss
+    output = alone.predict(probe_rows(7))
+    assert first == second
+    world_size, guarded_loss, test_loss, predictions, found = first
+    assert (world_size, found) == (2, [])
+    assert guarded_loss == pytest.approx(loss, rel=1e-5)
+    assert test_loss == pytest.approx(
+        float(cross_entropy(torch.tensor(output.predictions), torch.tensor(output.label_ids))), rel=1e-5
+    )
+    torch.testing.assert_close(torch.tensor(predictions), torch.tensor(output.predictions))

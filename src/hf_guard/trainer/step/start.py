@@ -10,6 +10,7 @@ from hf_guard.step.weights import check_weights
 from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
 
+_CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
 _TORCH_SAYS = ("does not require grad", "empty parameter list", "any parameter that requires a gradient")
 
 
@@ -102,7 +103,9 @@ class CutOffGraph(Part):
     _due = False
 
     def on_train_begin(self) -> None:
-        self._due = getattr(self.run.model, "is_gradient_checkpointing", False) is True
+        self._due = any(
+            vars(module).get(name) is True for module in self.run.model.modules() for name in _CHECKPOINTING
+        )
 
     def after_forward(self, call: Forward) -> None:
         if not (self._due and self.run.in_step and torch.is_grad_enabled()):
