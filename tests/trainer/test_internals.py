@@ -11,7 +11,7 @@ from hf_guard.trainer.resume import sealing
 from testbed import class_rows, codes, make_trainer, same_weights
 
 OVERRIDDEN = (*internals.PUBLIC_METHODS, *internals.PRIVATE_METHODS)
-ONLY_IN_SOME_VERSIONS = {"_clip_grad_norm", "_get_grad_norm", "_nested_gather"}
+ONLY_IN_SOME_VERSIONS = {"_get_grad_norm", "_nested_gather"}
 
 
 def test_trainer_really_calls_every_method_that_is_overridden(tmp_path):
