@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hf_guard.trainer.mesh.patches import replaced
 from hf_guard.trainer.mesh.shares import Share, first_rows
+from hf_guard.trainer.patches import replaced
 
 _AVERAGING = "average_tokens_across_devices"
 

@@ -14,9 +14,9 @@ from hf_guard.mesh.gathering import as_tensor, gather_over, layout_of
 from hf_guard.mesh.nested import leaves, map_leaves
 from hf_guard.mesh.outputs import Overflow, RowsFirst, align, resize_rows
 from hf_guard.trainer.mesh.eval_loss import EvalLoss
-from hf_guard.trainer.mesh.patches import replaced
 from hf_guard.trainer.mesh.shares import Share, share_of
 from hf_guard.trainer.part import Part
+from hf_guard.trainer.patches import replaced
 
 CODE = "mesh.output-shape"
 _FIELDS = ("inputs", "predictions", "label_ids")

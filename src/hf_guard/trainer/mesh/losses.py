@@ -8,8 +8,8 @@ from torch import nn
 
 from hf_guard.mesh.gathering import gather_over
 from hf_guard.mesh.losses import CODE, judge_loss, watched
-from hf_guard.trainer.mesh.patches import replaced
 from hf_guard.trainer.part import Forward, Part
+from hf_guard.trainer.patches import replaced
 
 
 class ScalarLoss(Part):

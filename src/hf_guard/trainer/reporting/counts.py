@@ -12,15 +12,14 @@ from hf_guard.trainer.part import Part
 class Counts(Part):
     def around_log(self, proceed: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if _is_about_training(logs):
-            logs = {**logs, **self._counts()}
+            logs.update(self._counts())
         return proceed(logs, *args, **kwargs)
 
     def on_log(self, logs: dict[str, Any] | None) -> None:
         """Trainer has stored the entry by now, and shown it to the callbacks that come before this one."""
         if self.run.trainer is None and logs and _is_about_training(logs) and (counts := self._counts()):
             self.run.state.log_history[-1].update(counts)
-            if "loss" in logs:  # the closing entry is also the metrics that train() returns
-                logs.update(counts)
+            logs.update(counts)
 
     def on_train_end(self) -> None:
         run = self.run

@@ -15,8 +15,8 @@ from hf_guard.step.row_weights import MOST_LOGITS, tolerance, total_weight
 from hf_guard.step.tensors import loss_in, tensors_in
 from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
+from hf_guard.trainer.patches import replaced
 from hf_guard.trainer.run import Run
-from hf_guard.trainer.step.standing_in import StandIn
 
 _CODE = "step.loss-scale"
 
@@ -93,11 +93,11 @@ class RepairLossScale(_LossScale):
             return proceed(model, inputs, *args, **kwargs)
         self._batch = self._micro_batch(inputs, items) if self._looking else None
         # Only there is the loss final: a subclass's `compute_loss` may lie outside the mixin's.
-        backward = StandIn(self.run.trainer.accelerator, "backward", self._backward)
+        accelerator = self.run.trainer.accelerator
         try:
-            return self._corrected(proceed(model, inputs, *args, **kwargs))
+            with replaced(accelerator, "backward", partial(self._backward, accelerator.backward)):
+                return self._corrected(proceed(model, inputs, *args, **kwargs))
         finally:
-            backward.remove()
             self._batch = None
 
     def after_forward(self, call: Forward) -> None:

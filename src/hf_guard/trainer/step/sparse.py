@@ -1,6 +1,8 @@
 """Lets a model with sparse gradients train: Trainer's clipping fails on them, and so do most optimizers."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,8 +12,8 @@ from hf_guard.step import clip_grad_norm_
 from hf_guard.step.optimizers import needs_sparse, takes_sparse, unwrapped
 from hf_guard.trainer import internals
 from hf_guard.trainer.part import Part
+from hf_guard.trainer.patches import replaced
 from hf_guard.trainer.run import Run
-from hf_guard.trainer.step.standing_in import StandIn
 
 _CODE = "step.sparse-gradient"
 
@@ -22,7 +24,7 @@ class SparseGradients(Part):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._made_dense: dict[str, Any] = {}
-        self._clipping: StandIn | None = None
+        self._clipping: ExitStack | None = None
         self._expected = False
 
     def on_init_end(self) -> None:
@@ -44,7 +46,9 @@ class SparseGradients(Part):
         if run.trainer is not None:
             # In the first step also without such a table: `F.embedding(sparse=True)` shows only in its gradient.
             self._stop_clipping()
-            self._clipping = StandIn(run.trainer.accelerator, "clip_grad_norm_", self._clip)
+            accelerator, self._clipping = run.trainer.accelerator, ExitStack()
+            clip = partial(self._clip, accelerator.clip_grad_norm_)
+            self._clipping.enter_context(replaced(accelerator, "clip_grad_norm_", clip))
         elif still_sparse and self._clipping_fails():
             run.report(
                 Finding(
@@ -73,7 +77,7 @@ class SparseGradients(Part):
 
     def _stop_clipping(self) -> None:
         if self._clipping:
-            self._clipping.remove()
+            self._clipping.close()
         self._clipping = None
 
     def _clipping_fails(self) -> bool:
