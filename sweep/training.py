@@ -19,6 +19,8 @@ from testbed import same_weights, weights
 _ROWS = 8
 _SAVING = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-3}
 _PARTS = 4
+_CANNOT_RESUME = ("big_bird", "bigbird_pegasus")
+"""On short rows their first forward pass builds new attention layers, and so draws random numbers in each process."""
 _TRAINERS = {"stock": Trainer, "guarded": GuardedTrainer}
 
 
@@ -70,8 +72,9 @@ class _KeepGradient(TrainerCallback):
         self.gradient = _gradient(model)
 
 
-def _accumulated(kind, architecture, folder):
-    args = runner.training_arguments(folder, max_steps=1, gradient_accumulation_steps=_PARTS, max_grad_norm=0)
+def _accumulated(kind, architecture, folder, parts):
+    split = {"gradient_accumulation_steps": parts, "per_device_train_batch_size": _ROWS // parts}
+    args = runner.training_arguments(folder, max_steps=1, max_grad_norm=0, **split)
     keep, model = _KeepGradient(), _without_dropout(architecture.build())
     kind(model=model, args=args, train_dataset=architecture.rows(_ROWS), callbacks=[keep]).train()
     return keep.gradient
@@ -79,20 +82,21 @@ def _accumulated(kind, architecture, folder):
 
 def _accumulates(architecture, folder):
     try:
-        whole = _by_hand(architecture, 1)
-    except Exception:  # some losses exist only in training mode
+        if not _alike(_by_hand(architecture, _PARTS), _by_hand(architecture, 1)):
+            return {}
+    except Exception:  # some models have gradients only in training mode
         return {}
+    whole = _accumulated(Trainer, architecture, folder, 1)
+    return {name: _alike(_accumulated(kind, architecture, folder, _PARTS), whole) for name, kind in _TRAINERS.items()}
 
-    def is_whole(gradient):
-        return bool((gradient - whole).norm() <= 1e-3 * whole.norm())
 
-    if not is_whole(_by_hand(architecture, _PARTS)):
-        return {}
-    return {name: is_whole(_accumulated(kind, architecture, folder)) for name, kind in _TRAINERS.items()}
+def _alike(gradient, whole):
+    return bool((gradient - whole).norm() <= 1e-3 * whole.norm())
 
 
 def examine(architecture: Architecture) -> Verdict:
     verdict = Verdict()
+    architecture.build()  # which may say why it cannot
     with tempfile.TemporaryDirectory() as folder:
         try:
             whole, _ = _finish(Trainer, architecture, f"{folder}/stock")
@@ -123,7 +127,8 @@ def shortfalls(outcomes):
         yield from (f"finding      {outcome.architecture}: {finding}" for finding in verdict.findings)
         if verdict.repeatable and not verdict.untouched:
             yield f"changed      {outcome.architecture}"
-        if verdict.repeatable and not verdict.resumes["guarded"]:
+        can_resume = verdict.repeatable and outcome.architecture.model_type not in _CANNOT_RESUME
+        if can_resume and not verdict.resumes["guarded"]:
             yield f"resume       {outcome.architecture}: {', '.join(verdict.on_resume) or 'differs, with no finding'}"
         if verdict.accumulates.get("guarded") is False:
             yield f"accumulation {outcome.architecture}"

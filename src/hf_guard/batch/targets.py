@@ -41,7 +41,7 @@ class Targets:
         if labels.ndim != 2:
             return
         ids, mask = batch.get("input_ids"), batch.get("attention_mask")
-        if self._inspector.conventions.encoder_decoder:
+        if self._inspector.conventions.labels_feed_decoder:
             if self._pad is not None:
                 self._count_padding(labels == self._pad, target)
         elif isinstance(ids, Tensor) and ids.shape == labels.shape and "shift_labels" not in batch:

@@ -52,18 +52,20 @@ class Weights(Part):
             self._report_at_end(self._verify(run.model, Path(best), _manifest(Path(best)), just_loaded=False))
 
     def _load(self, load: Callable[[], Any], folder: Path, manifest: Manifest | None) -> list[Finding]:
-        refusal = None
+        """Where Trainer's own load fails, a manifest can still prove that the guard's has succeeded."""
+        model = self.run.trainer.model
         try:
             load()
-        except RuntimeError as error:
-            if "size mismatch" not in str(error) or not self.run.config.checks(NOT_LOADED):
+        except Exception as error:
+            misfit = next((line.strip() for line in str(error).splitlines() if "size mismatch" in line), None)
+            if not (misfit or (manifest or {}).get("tensors")) or not self.run.config.checks(NOT_LOADED):
                 raise
-            refusal = next(line.strip() for line in str(error).splitlines() if "size mismatch" in line)
-        findings = self._verify(self.run.trainer.model, folder, manifest, just_loaded=True)
-        if refusal and not findings:
-            message = describe(f"The model does not fit {folder}.", cause=refusal)
-            return [Finding(NOT_LOADED, "raised", message, "Build the model as the saved run did.")]
-        return findings
+            findings = self._verify(model, folder, manifest, just_loaded=True)
+            if not misfit and {finding.code for finding in findings} != {RELOADED}:
+                raise
+            message = describe(f"The model does not fit {folder}.", cause=misfit)
+            return findings or [Finding(NOT_LOADED, "raised", message, "Build the model as the saved run did.")]
+        return self._verify(model, folder, manifest, just_loaded=True)
 
     def _verify(self, model: Any, folder: Path, manifest: Manifest | None, just_loaded: bool) -> list[Finding]:
         if not folder.is_dir() or not self.run.config.checks(RELOADED):
