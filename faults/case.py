@@ -51,7 +51,7 @@ class Case:
     ranks: int = 1
     xla: bool = False
     in_all_versions: bool = True
-    """False where some supported versions of transformers do not have the fault."""
+    """False where the stock Trainer of some supported version lacks the fault, or fails at the look-alike."""
 
     @property
     def name(self) -> str:

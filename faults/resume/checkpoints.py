@@ -62,9 +62,9 @@ def a_file_that_cannot_be_written(scene):
 
 
 @healthy()
-def resumed_in_the_second_epoch_with_accumulation_and_rotation(scene):
+def resumed_with_accumulation_and_rotation(scene):
     args = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "save_total_limit": 1}
-    return resumes_identically(scene, tiny_gpt2, args, at=6, rows=lm_rows())
+    return resumes_identically(scene, tiny_gpt2, args, at=2, rows=lm_rows())
 
 
 @healthy()
@@ -88,6 +88,6 @@ def a_later_callback_edits_each_checkpoint(scene):
     return ends_as_if_never_stopped(scene, scene.folder / "run" / "checkpoint-4")
 
 
-@healthy(ranks=2)
+@healthy(ranks=2, in_all_versions=False)
 def resumed_on_two_ranks(scene):
     return resumes_identically(scene, rows=class_rows(64), args={"average_tokens_across_devices": False})

@@ -40,6 +40,8 @@ def test_a_fault_spoils_the_stock_run_and_is_named_by_the_guard(case, tmp_path):
 @pytest.mark.parametrize("case", cases(lambda case: not case.code))
 def test_a_look_alike_draws_no_finding_and_trains_the_same_weights(case, tmp_path):
     stock = play(case, "stock", tmp_path)
+    if not stock.right and not case.in_all_versions:
+        pytest.skip("the stock Trainer of this version cannot do this")
     assert stock.right, stock.error
     for entry in case.entries:
         guarded = play(case, entry, tmp_path)

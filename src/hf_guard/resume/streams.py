@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.data_loader import SeedableRandomSampler
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ def streams_file(folder: Path, rank: int) -> Path:
 class RecordingSampler:
     """Stands in for a batch sampler. A loader without workers fetches each batch right after it takes its indices."""
 
-    def __init__(self, sampler: Any, fetches_here: bool) -> None:
-        self._sampler, self._fetches_here = sampler, fetches_here
+    def __init__(self, sampler: Any, fetches_here: bool, resumed_epoch: int | None = None) -> None:
+        self._sampler, self._fetches_here, self._resumed_epoch = sampler, fetches_here, resumed_epoch
         self._marks: dict[str, Streams] = {}
         self._ahead = 0
         self._replayed: dict[str, Streams] = {}
@@ -86,7 +87,9 @@ class RecordingSampler:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        replayed, self._replayed = self._replayed, {}
+        if self._resumed_epoch is not None:
+            _set_epoch(self._sampler, self._resumed_epoch)
+        replayed, self._replayed, self._resumed_epoch = self._replayed, {}, None
         resumed_at = self._ahead if "fetch" in replayed else None
         if "order" in replayed:
             replayed["order"].restore()
@@ -129,6 +132,14 @@ class RecordingSampler:
     def _fetched(self) -> None:
         if self._after_fetch:
             self._after_fetch = Streams.now()
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    """In some versions, the loader that skips the batches already trained on shuffles as in the first epoch."""
+    while sampler is not None and not isinstance(sampler, SeedableRandomSampler):
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+    if sampler is not None:
+        sampler.set_epoch(epoch)
 
 
 class _Followed:

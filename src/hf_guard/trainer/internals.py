@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+import torch
 from transformers import Trainer, TrainerCallback
 
 from hf_guard.step.optimizers import unwrapped
+from hf_guard.trainer.patches import replaced
 
 if TYPE_CHECKING:
     from hf_guard.trainer.run import Run
@@ -41,6 +44,11 @@ PRIVATE_METHODS = (
 def run_folder(trainer: Any, trial: Any) -> str:
     """Where checkpoints go: the output folder, or a trial's own folder in it."""
     return str(trainer._get_output_dir(trial=trial))
+
+
+def with_loadable_device(args: Any) -> AbstractContextManager[Any]:
+    """On CPU ranks transformers 4.57 loads the optimizer to `cpu:0`, which `torch.load` refuses."""
+    return replaced(args, "_setup_devices", torch.device("cpu")) if args.device.type == "cpu" else nullcontext()
 
 
 def shards_weights(args: Any) -> str | None:

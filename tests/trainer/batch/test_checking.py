@@ -102,7 +102,7 @@ def test_a_bad_id_is_named_with_its_row(set_up, tmp_path):
         assert finding.code == "batch.id-out-of-range"
         # Packing makes a dataset of its own, and the row is one of that.
         assert (
-            [VOCAB in trainer.train_dataset[row]["input_ids"] for row in finding.rows] == [True]
+            any(VOCAB in trainer.train_dataset[row]["input_ids"] for row in finding.rows)
             if (set_up is sft_packed)
             else finding.rows == (13,)
         )

@@ -82,10 +82,10 @@ def test_reformer_with_axial_positions_trains_in_replicas(entry, tmp_path):
 def check_trains_as_on_one_device(entry, folder, build, rows):
     args = {"optim": "sgd", "learning_rate": 0.1, "average_tokens_across_devices": False}
     one = make_trainer("stock", folder, build(), rows, args={**args, "per_device_train_batch_size": 8})
-    two = make_trainer(entry, folder, build(), rows, args=args, base=TwoGpuTrainer)
     one.train()
+    two = make_trainer(entry, folder, build(), rows, args=args, base=TwoGpuTrainer)
     two.train()
-    torch.testing.assert_close(two.model.state_dict(), one.model.state_dict(), atol=5e-5, rtol=0)
+    torch.testing.assert_close(two.model.state_dict(), one.model.state_dict())
     assert codes(two) == ["mesh.data-parallel"]
     return two
 

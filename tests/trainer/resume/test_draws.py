@@ -33,6 +33,10 @@ def test_a_pipeline_that_draws_resumes_identically(stage, pipeline):
         assert not [code for code in codes(scene.trainers[-1]) if code != "step.loss-scale"]
 
 
+def test_a_later_epoch_is_shuffled_as_it_was(stage, entry):
+    assert resumes_identically(stage(entry), args={"num_train_epochs": 3}, at=10)
+
+
 def test_a_resumed_run_can_be_resumed(stage, entry):
     scene, given = stage(entry), {"args": {**SAVING, **BY_LENGTH, "save_steps": 1}, "data_collator": masking}
     interrupted(scene, at=3, **given)

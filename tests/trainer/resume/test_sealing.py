@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from faults.mesh.ranks import Doing
 from faults.resume.stages import SAVING, ends_as_if_never_stopped, interrupted, resumes_identically
 from hf_guard import GuardError
 from hf_guard.resume import survey
@@ -58,9 +59,9 @@ def test_a_checkpoint_in_shards(stage, entry):
 
 def _save_on_ranks(folder):
     args = {**SAVING, "average_tokens_across_devices": False, "save_total_limit": 1, "save_on_each_node": True}
-    (folder / "checkpoint-4" / "model.safetensors").mkdir(parents=True, exist_ok=True)
+    block = Doing(lambda *_: (folder / "checkpoint-4" / "model.safetensors").mkdir(parents=True), step=3, ranks=(0,))
     with pytest.raises(GuardError) as raised:
-        make_trainer("trainer", folder, args=args).train()
+        make_trainer("trainer", folder, args=args, callbacks=[block]).train()
     return [finding.code for finding in raised.value.findings]
 
 

@@ -29,10 +29,16 @@ def named_arguments(call: Forward, inspector: Inspector) -> dict[str, Any]:
 
 def silence_gradient(call: Forward, where: Tensor | None = None) -> None:
     """Let no gradient flow back from this call, or none where the flag on the device is set."""
+
+    def silenced(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:  # DDP passes through outputs that the loss does not use
+            return None
+        return torch.zeros_like(gradient) if where is None else gradient.masked_fill(where, 0)
+
     output = call.output
     for tensor in tensors_in(list(output.values()) if isinstance(output, dict) else output):
         if tensor.requires_grad:
-            tensor.register_hook(torch.zeros_like if where is None else lambda grad: grad.masked_fill(where, 0))
+            tensor.register_hook(silenced)
 
 
 class BatchCheck(Part):

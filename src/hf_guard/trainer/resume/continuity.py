@@ -11,7 +11,7 @@ from hf_guard.resume.fingerprints import under_plain_names
 from hf_guard.resume.inspection import STATE_MISSING, Checkpoint
 from hf_guard.resume.optimizer_state import named_groups, rearranged
 from hf_guard.step.optimizers import unwrapped
-from hf_guard.trainer.internals import shards_weights
+from hf_guard.trainer.internals import shards_weights, with_loadable_device
 from hf_guard.trainer.part import Part
 from hf_guard.trainer.resume.choosing import report_once, resumed_from
 from hf_guard.trainer.resume.settings import OVERRIDDEN_BY_CHECKPOINT, current_settings, settings_in_trainer_state
@@ -52,7 +52,7 @@ class Continuity(Part):
         optimizer = unwrapped(run.trainer.optimizer)
         asked, live = _initial_rates(optimizer), named_groups(optimizer, run.trainer.model)
         saved = (checkpoint.manifest or {}).get("optimizer", {}).get("groups", live)
-        with ExitStack() as stack:
+        with with_loadable_device(run.args), ExitStack() as stack:
             if saved != live and len(saved) == len(live):
                 hook = optimizer.register_load_state_dict_pre_hook(lambda _, state: rearranged(state, saved, live))
                 stack.callback(hook.remove)

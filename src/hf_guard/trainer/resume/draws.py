@@ -45,9 +45,10 @@ class Draws(Part):
             report_once(run, self._obstacles(checkpoint))
         if base is None or is_stream or base.batch_sampler is None or loader.use_stateful_dataloader:
             return
-        if not checkpoint and run.args.save_strategy == "epoch":
+        if not run.state.global_step and run.args.save_strategy == "epoch":
             return
-        self._sampler = vars(base)["batch_sampler"] = RecordingSampler(base.batch_sampler, not base.num_workers)
+        epoch = int(run.state.epoch) if checkpoint and not run.args.ignore_data_skip else None
+        self._sampler = vars(base)["batch_sampler"] = RecordingSampler(base.batch_sampler, not base.num_workers, epoch)
         replays = checkpoint and checkpoint.whole and self._mid_epoch and not run.args.ignore_data_skip
         if checkpoint and replays and (file := streams_file(checkpoint.path, run.ranks.rank)).exists():
             base.collate_fn = self._sampler.replay(file, base.collate_fn)
