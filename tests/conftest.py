@@ -17,7 +17,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
+    environment = dict(os.environ)  # transformers 4.57 passes mixed precision and compilation on through it
     yield
+    os.environ.clear()
+    os.environ.update(environment)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
 
