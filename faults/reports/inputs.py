@@ -3,9 +3,10 @@
 import torch
 import transformers
 
-from faults.reports.props import texts, with_lora, word_tokenizer
+from faults.reports.props import texts, with_lora
 from faults.reports.source import reported
 from testbed import VOCAB, class_rows, lm_rows, tiny_gpt2
+from testbed.words import tiny_tokenizer
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 
@@ -17,7 +18,7 @@ def roberta(head, **config):
 
 @reported("transformers/issues/12763", "batch.id-out-of-range", stock_error="index out of range", rows=(21,))
 def tokens_added_without_resizing(scene):
-    tokenizer, lines = word_tokenizer(), texts()
+    tokenizer, lines = tiny_tokenizer(), texts()
     tokenizer.add_tokens(["<drug>"])
     lines[21] = lines[21].rpartition(" ")[0] + " <drug>"
     rows = [{**tokenizer(line), "labels": row % 3} for row, line in enumerate(lines)]
@@ -78,7 +79,7 @@ def all_inputs_dropped_as_unused(scene):
 
 @reported("transformers/issues/39266", "batch.unreadable-row", stock_error="Unable to create tensor")
 def collator_does_not_pad_the_labels(scene):
-    tokenizer = word_tokenizer()
+    tokenizer = tiny_tokenizer()
     rows = [{**row, "labels": row["input_ids"]} for row in map(tokenizer, texts(ragged=True))]
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     scene.trainer(tiny_gpt2(), rows, data_collator=collator).train()

@@ -5,9 +5,10 @@ import math
 import torch
 import transformers
 
-from faults.reports.props import END, targets_seen, texts, word_tokenizer
+from faults.reports.props import END, targets_seen, texts
 from faults.reports.source import missed, reported
 from testbed import VOCAB, class_rows, lm_rows, same_weights, tiny_bert, tiny_gpt2, weights
+from testbed.words import tiny_tokenizer
 
 
 def tagged_rows():
@@ -87,9 +88,9 @@ def evaluation_row_without_its_response(scene):
 
 @reported("trl/issues/976", "batch.eos-never-target")
 def padding_token_is_the_end_token(scene):
-    tokenizer, model = word_tokenizer(pad_token="</s>"), tiny_gpt2()
+    tokenizer, model = tiny_tokenizer(pad_token="[EOS]"), tiny_gpt2()
     seen = targets_seen(model)
-    rows = [tokenizer(f"{line} </s>") for line in texts(ragged=True)]
+    rows = [tokenizer(f"{line} [EOS]") for line in texts(ragged=True)]
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     scene.trainer(model, rows, data_collator=collator, processing_class=tokenizer).train()
     return any(END in labels for labels in seen)
@@ -98,7 +99,7 @@ def padding_token_is_the_end_token(scene):
 @missed("trl/issues/3083")
 def completions_without_an_end_token(scene):
     """Blocks of running text have none either, and are healthy."""
-    tokenizer, model = word_tokenizer(), tiny_gpt2()
+    tokenizer, model = tiny_tokenizer(), tiny_gpt2()
     seen = targets_seen(model)
     rows = [tokenizer(line) for line in texts(ragged=True)]
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)

@@ -1,22 +1,10 @@
 """What several re-enactments need."""
 
 import torch
-from transformers import PreTrainedTokenizerFast
 
-from testbed import VOCAB, tiny_gpt2
+from testbed import tiny_gpt2
 
 END = 2
-
-
-def word_tokenizer(**special):
-    """One token for each of the words w3 to w99."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = ["<pad>", "<unk>", "</s>", *(f"w{number}" for number in range(3, VOCAB))]
-    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokens = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>", **special}
-    return PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=["input_ids", "attention_mask"], **tokens)
 
 
 def texts(count=32, ragged=False):

@@ -6,8 +6,9 @@ from transformers import DataCollatorWithPadding
 
 from faults.mesh.models import Probe, probe_rows
 from faults.mesh.ranks import HANG, Doing, give_up_soon
-from faults.reports.props import texts, word_tokenizer
+from faults.reports.props import texts
 from faults.reports.source import missed, reported
+from testbed.words import tiny_tokenizer
 
 
 class Stream(IterableDataset):
@@ -21,7 +22,7 @@ class Stream(IterableDataset):
 @missed("accelerate/issues/2023", stock_error="batches of different size", ranks=2)
 def stream_padded_per_batch_is_dispatched(scene):
     """accelerate raises on one rank while it joins the batches, with a message that has the remedy."""
-    tokenizer = word_tokenizer()
+    tokenizer = tiny_tokenizer()
     rows = Stream([{**tokenizer(line), "labels": 0} for line in sorted(texts(ragged=True), key=len)])
     scene.trainer(rows=rows, data_collator=DataCollatorWithPadding(tokenizer), args={"max_steps": 4}).train()
     return True

@@ -13,9 +13,7 @@ QUIET = ["--use_cpu", "--report_to", "none", "--disable_tqdm", "true", "--per_de
 
 @pytest.fixture
 def model(tmp_path):
-    tokenizer = tiny_tokenizer()
-    tokenizer.mask_token = "w99"
-    tokenizer.save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
     tiny_bert(BertForMaskedLM).save_pretrained(tmp_path / "model")
     return tmp_path / "model"
 

@@ -115,7 +115,6 @@ def test_a_collator_is_used_and_one_long_row_does_not_blame_its_batch():
 def test_a_scan_leaves_the_rows_and_the_random_stream_alone():
     rows = [{"input_ids": row["input_ids"], "note": "kept"} for row in lm_rows()]
     tokenizer, model = tiny_tokenizer(), tiny_bert(BertForMaskedLM)
-    tokenizer.mask_token = "w5"
     before, stream = copy.deepcopy(rows), torch.get_rng_state()
     assert scan(rows, model, DataCollatorForLanguageModeling(tokenizer)) == []
     assert rows == before and torch.get_rng_state().equal(stream)

@@ -45,17 +45,17 @@ class Choosing(Part):
         self.was_asked = False
         """Whether `train()` was told to resume. Only `GuardMixin` knows."""
 
-    def around_train(
-        self, proceed: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.checkpoint, self.passed_over, self.was_asked = None, [], bool(resume_from_checkpoint)
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = self._choose(Path(self.run.args.output_dir))
-        elif isinstance(resume_from_checkpoint, str | os.PathLike) and os.path.isdir(resume_from_checkpoint):
-            self._accept(self._inspect(Path(resume_from_checkpoint)))
-        if self.was_asked:
-            settle(self.run)
-        return proceed(resume_from_checkpoint, *args, **kwargs)
+    def around_train(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        wanted = args[0] if args else kwargs.get("resume_from_checkpoint")
+        self.checkpoint, self.passed_over, self.was_asked = None, [], bool(wanted)
+        if not self.was_asked:
+            return proceed(*args, **kwargs)
+        if wanted is True:
+            wanted = self._choose(Path(self.run.args.output_dir))
+        elif isinstance(wanted, str | os.PathLike) and os.path.isdir(wanted):
+            self._accept(self._inspect(Path(wanted)))
+        settle(self.run)
+        return proceed(wanted, *args[1:], **kwargs) if args else proceed(**{**kwargs, "resume_from_checkpoint": wanted})
 
     def on_train_begin(self) -> None:
         run = self.run
