@@ -12,6 +12,7 @@ from hf_guard.findings import Action, Finding, describe, listing
 
 _TOKENS_AROUND = 8
 _TOKENS_OF_A_ROW = 24
+_MOST_TAGS = 1000
 
 
 def tokenizer_of(processing_class: Any) -> Any:
@@ -101,7 +102,7 @@ def _tokenizer_evidence(fault: Fault, batch: Batch, tokenizer: Any) -> tuple[str
     if not isinstance(field, Tensor) or not (fault.field == "labels" or str(fault.field).endswith("input_ids")):
         return None
     value, size = int(field[fault.index]), len(tokenizer)
-    if fault.field == "labels" and fault.limit < size // 2:
+    if fault.field == "labels" and fault.limit < min(size // 2, _MOST_TAGS):
         return None  # classes for tokens, not tokens
     if value >= size:
         return f"The tokenizer has only {size} tokens, so it did not make this id.", "Tokenize the data again with it."
