@@ -19,6 +19,15 @@ def the_default_optimizer_on_xla(scene):
     return same_weights(trainer.model, reference.model)
 
 
+@fault("mesh.hub-kernels", stock_error="Unsupported device type", xla=True, in_all_versions=False)
+def a_pretrained_model_on_xla(scene):
+    model = tiny_gpt2(n_layer=0)
+    model.save_pretrained(scene.folder / "saved")
+    return (
+        scene.trainer(type(model).from_pretrained(scene.folder / "saved"), lm_rows(4), args=PLAIN).train().global_step
+    )
+
+
 class Wrapper(nn.Module):
     def __init__(self):
         super().__init__()

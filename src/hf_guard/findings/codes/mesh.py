@@ -27,6 +27,13 @@ CODES: tuple[Code, ...] = (
         "Set `optim='adamw_torch'`.",
     ),
     Code(
+        "mesh.hub-kernels",
+        "The model was loaded with Hub kernels, as newer versions of transformers do by default. On XLA, "
+        "`model.train()` then fails with `Unsupported device type`.",
+        "Switches them off when training starts.",
+        "Load the model with `use_kernels=False`.",
+    ),
+    Code(
         "mesh.untied-weights",
         "Moving a model to XLA turns a shared parameter into two. Trainer ties them again only if the outermost model "
         "has `tie_weights`; otherwise they train apart in silence.",

@@ -47,6 +47,21 @@ class PlainOptimizer(Part):
             )
 
 
+class PlainKernels(Part):
+    codes = ("mesh.hub-kernels",)
+
+    def on_train_begin(self) -> None:
+        if not _on_xla(self.run):
+            return
+        users = [module for module in self.run.model.modules() if getattr(module, "use_kernels", False) is True]
+        for module in users:
+            module.use_kernels = False
+        if users:
+            message = "The model was loaded with Hub kernels, which do not know XLA. Its plain layers are used."
+            fix = "Load it with from_pretrained(..., use_kernels=False)."
+            _report_once(self.run, Finding(self.codes[0], "repaired", message, fix, field="use_kernels"))
+
+
 class TiedWeights(Part):
     codes = ("mesh.untied-weights",)
 
