@@ -55,9 +55,9 @@ class PlainKernels(Part):
             return
         users = [module for module in self.run.model.modules() if getattr(module, "use_kernels", False) is True]
         for module in users:
-            module.use_kernels = False
+            module._use_kernels = False  # the public setter asks for kernels once more, and fails in the same way
         if users:
-            message = "The model was loaded with Hub kernels, which do not know XLA. Its plain layers are used."
+            message = "The model was loaded with Hub kernels, which do not know XLA. They are switched off."
             fix = "Load it with from_pretrained(..., use_kernels=False)."
             _report_once(self.run, Finding(self.codes[0], "repaired", message, fix, field="use_kernels"))
 
