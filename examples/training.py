@@ -111,7 +111,8 @@ def _shard_batches_under_spmd(model: torch.nn.Module) -> None:
     mesh = spmd.get_1d_mesh("rows")
 
     def shard(module: torch.nn.Module, args: Any, batch: dict[str, Any]) -> None:
-        for tensor in batch.values():
+        # transformers asks whether a mask is all 1, which XLA cannot work out for a sharded one.
+        for tensor in (value for name, value in batch.items() if not name.endswith("mask")):
             if isinstance(tensor, torch.Tensor) and tensor.ndim and len(tensor) % mesh.size() == 0:
                 spmd.mark_sharding(tensor, mesh, ("rows", *[None] * (tensor.ndim - 1)))
 

@@ -48,6 +48,10 @@ def play(case, name):
     return guard_verdict(case, outcome) if name in GUARDS else peer_verdict(case, outcome, spoke), outcome
 
 
+def _stock_behaves_as_written(case):
+    return play(case, "stock Trainer")[1].right == (case.code is None)
+
+
 def totals(verdicts, names):
     counts = {name: Counter(each[name] for each in verdicts.values()) for name in names}
     faults = sum(case.code is not None for case in verdicts)
@@ -90,6 +94,7 @@ def main(arguments=None):
     if not cases:
         parser.error(f"no case matches {' or '.join(options.words)}")
 
+    cases = [case for case in cases if case.in_all_versions or _stock_behaves_as_written(case)]
     verdicts = {case: {} for case in cases}
     for number, case in enumerate(cases, 1):
         print(f"{number}/{len(cases)} {case.name}", file=sys.stderr)

@@ -108,7 +108,7 @@ def completions_without_an_end_token(scene):
 
 
 @reported("transformers/pull/44642", "batch.shifted-twice")
-def labels_shifted_by_hand(scene):
+def labels_shifted_for_a_model_that_shifts(scene):
     model, right = tiny_gpt2(), tiny_gpt2()
     scene.reference(right, lm_rows()).train()
     scene.trainer(model, [{**row, "labels": [*row["labels"][1:], -100]} for row in lm_rows()]).train()

@@ -26,7 +26,7 @@ def adapter_reloaded_for_inference(scene):
 
 
 @reported("transformers/issues/25841", "step.no-gradient", stock_error="does not require grad")
-def reentrant_checkpointing_cuts_off_the_adapter(scene):
+def checkpointing_behind_frozen_embeddings(scene):
     model = with_lora(task_type="CAUSAL_LM")
     model.gradient_checkpointing_enable({"use_reentrant": True})
     if hasattr(model, "_require_grads_hooks"):  # newer releases add the remedy by themselves

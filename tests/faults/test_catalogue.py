@@ -15,6 +15,10 @@ def cases(wanted):
     ]
 
 
+def test_no_two_cases_share_a_name():
+    assert len({case.name for case in CASES}) == len(CASES)
+
+
 def play(case, entry, tmp_path):
     return case.run(partial(make_trainer, entry), tmp_path / entry)
 

@@ -60,9 +60,14 @@ def by_checksum(field: str, sent: Tensor, arrived: Tensor) -> Arrival:
 
 def by_limits(field: str, sent: Tensor, arrived: Tensor, bounds: Sequence[Bound], replica: bool) -> Arrival | None:
     """For a tensor that may be a slice of the copy, or changed on purpose. Uses constants only, as XLA needs."""
-    tests = [bound.outside(arrived).any() for bound in bounds if bound.direct and bound.kind != "probability"]
+    tests = [_some(bound.outside(arrived)) for bound in bounds if bound.direct and bound.kind != "probability"]
     if not tests and int(sent.abs().max()) < _FAR:
-        tests.append((arrived.abs() >= _FAR).any())
+        tests.append(_some(arrived.abs() >= _FAR))
     if (field in _NEVER_BLANKED or replica) and sent.ndim and sent.reshape(len(sent), -1).any(1).all():
-        tests.append(~arrived.any())
+        tests.append(~_some(arrived != 0))
     return Arrival(field, sent, arrived, torch.stack(tests).any(), untouched=replica) if tests else None
+
+
+def _some(marked: Tensor) -> Tensor:
+    """`any()` of a tensor that SPMD has sharded corrupts the memory of XLA's CPU back end."""
+    return marked.sum() > 0

@@ -6,9 +6,10 @@ from torch.nn.functional import cross_entropy
 from transformers import TrainerCallback
 
 from faults.mesh.models import Probe, probe_rows
+from faults.mesh.xla import Bigram
 from hf_guard import gather
-from testbed import class_rows, codes, findings, make_trainer, same_weights, tiny_bert
-from testbed.xla import counts, run_on_replicas
+from testbed import class_rows, codes, findings, lm_rows, make_trainer, same_weights, tiny_bert
+from testbed.xla import counts, run_on_replicas, run_on_xla_devices
 
 pytestmark = pytest.mark.xla
 
@@ -55,6 +56,30 @@ def test_a_resume_is_sealed_and_verified(entry, tmp_path):
     assert (tmp_path / "checkpoint-2" / "hf_guard_manifest.json").exists()
     assert codes(resumed) == []
     torch.testing.assert_close(resumed.model.cpu().state_dict(), whole.model.cpu().state_dict())
+
+
+def _train_under_spmd(folder):
+    import torch_xla.distributed.spmd as spmd
+    import torch_xla.runtime as xr
+
+    xr.use_spmd()
+    mesh, losses = spmd.get_1d_mesh("rows"), {}
+
+    def shard(module, args, batch):
+        spmd.mark_sharding(batch["input_ids"], mesh, ("rows", None))
+
+    for entry in ("stock", "trainer"):
+        args = {**PLAIN, "per_device_train_batch_size": 8}
+        trainer = make_trainer(entry, folder, Bigram(tied=False), lm_rows(), args=args)
+        trainer.model.register_forward_pre_hook(shard, with_kwargs=True, prepend=True)
+        losses[entry] = trainer.train().training_loss
+    return xr.global_runtime_device_count(), losses, codes(trainer)
+
+
+def test_batches_sharded_over_eight_devices(tmp_path):
+    devices, losses, found = run_on_xla_devices(_train_under_spmd, tmp_path, devices=8)
+    assert (devices, found) == (8, [])
+    assert losses["trainer"] == pytest.approx(losses["stock"], rel=1e-6)
 
 
 def _gather_a_scalar():
