@@ -116,7 +116,7 @@ class Inspector:
         if not (bounds := self.limits.bounds(name, floating)) or dtype is torch.bool:
             return True
         values = (tensor.detach().float() if floating else tensor).numpy()
-        return all(bound.holds(values) for bound in bounds)
+        return bounds[0].holds(values) if len(bounds) == 1 else all(bound.holds(values) for bound in bounds)
 
     def _examine(self, batch: Batch, name: str, tensor: Tensor) -> list[Fault]:
         if tensor.is_floating_point():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,19 @@ class Lengths:
         """The most tokens that the model takes, as far as known; None where it has no limit."""
         side = self._sides[self._is_decoders(field)]
         return side.limit or min(side.suspected, default=None)
+
+    def is_clear(self, batch: Batch, field: str) -> bool:
+        """A quick test that no row is longer than one that the model has taken."""
+        side, shape = self._sides[self._is_decoders(field)], batch[field].shape
+        if shape[-1] > side.clear_width:
+            return False
+        if shape[-1] <= side.clear_tokens:
+            return True
+        mask = batch.get("decoder_attention_mask" if self._is_decoders(field) else "attention_mask")
+        if not isinstance(mask, Tensor) or mask.shape != shape or mask.is_floating_point():
+            return False
+        places, tokens = mask.numpy(), max(side.clear_tokens, 0)
+        return not (np.count_nonzero(places[..., tokens:]) and np.count_nonzero(places[..., : shape[-1] - tokens]))
 
     def check(self, batch: Batch, field: str) -> Fault | None:
         side = self._sides[self._is_decoders(field)]

@@ -4,21 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_guard.batch.bound import Bound
 from hf_guard.batch.fault import Fault
 from hf_guard.batch.fields import IGNORE_INDEX, Batch, element, first_marked, replaced, rows_of
 from hf_guard.batch.range_faults import GARBAGE_FIX, garbage_headline, is_garbage
 
 MASKS = ("attention_mask", "decoder_attention_mask")
 
-_ZERO_OR_ONE = Bound("attention_mask", 0, 1, "plausible")
-
 
 def mask_is_plain(mask: np.ndarray) -> bool:
-    if mask.dtype.kind in "iu" and not _ZERO_OR_ONE.holds(mask):
+    if mask.dtype.kind in "iu" and not 0 <= np.bitwise_or.reduce(mask, None) <= 1:
         return False
     # Padding is on one side, so one column usually settles it.
-    return mask.ndim != 2 or bool(mask[:, 0].all() or mask[:, -1].all() or mask.any(1).all())
+    return mask.ndim != 2 or len(mask) in map(np.count_nonzero, (mask[:, 0], mask[:, -1])) or bool(mask.any(1).all())
 
 
 def mask_faults(batch: Batch, name: str, mask: Tensor, usual_meaning: bool) -> list[Fault]:

@@ -27,19 +27,22 @@ class Structure:
         self.lengths = Lengths(conventions, rehearse, freely)
         self._media = Media(conventions)
         self._layouts = Layouts()
-        self._accepted: set[tuple[Any, ...]] = set()
+        self._accepted: dict[tuple[Any, ...], list[str]] = {}
+        """Layouts that the model takes, each with its fields that are so wide that their padding may decide."""
         self.unchecked: dict[str, str] = {}
 
     def check(self, batch: Batch, tensors: dict[str, Tensor], faults: list[Fault]) -> Batch:
         """Add to `faults`, and return the batch without them."""
         layout = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()])
-        if layout in self._accepted:
+        wide = self._accepted.get(layout)
+        if wide is not None and (not wide or all(self.lengths.is_clear(batch, name) for name in wide)):
             return batch
-        reusable = not self._media.depends_on_values(batch)
+        reusable, wide = not self._media.depends_on_values(batch), []
         for name, value in batch.items():
             if self._is_sequence(name, value) and value.shape[-1] > self.lengths.surely_fit:
-                reusable = False  # the verdict may depend on the padding
+                wide.append(name)
                 if fault := self.lengths.check(batch, name):
+                    reusable = False
                     faults.append(fault)
                     batch = fault.mend(batch) if fault.mend else batch
         if not (self._layouts.is_familiar(batch) and self._media.is_familiar(batch)):
@@ -54,7 +57,7 @@ class Structure:
         if reusable:
             if len(self._accepted) >= _MOST_LAYOUTS:
                 self._accepted.clear()
-            self._accepted.add(layout)
+            self._accepted[layout] = wide
         return batch
 
     def _is_sequence(self, name: str, value: Any) -> bool:

@@ -17,14 +17,17 @@ class Dispatcher:
         self._report = report
         self._parts: list[Part] = []
         self._listeners: dict[str, list[tuple[Part, Callable[..., Any]]]] = {}
+        self._found: dict[type, Part | None] = {}
 
     def replace(self, parts: Iterable[Part]) -> None:
         self._parts = list(parts)
-        self._listeners = {}
+        self._listeners, self._found = {}, {}
 
     def find(self, kind: type[AnyPart]) -> AnyPart | None:
         """The part of this class, unless it is switched off."""
-        return next((part for part in self._parts if isinstance(part, kind)), None)
+        if kind not in self._found:
+            self._found[kind] = next((part for part in self._parts if isinstance(part, kind)), None)
+        return self._found[kind]  # type: ignore[return-value]
 
     def listeners(self, name: str) -> list[tuple[Part, Callable[..., Any]]]:
         if name not in self._listeners:

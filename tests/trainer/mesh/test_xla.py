@@ -99,11 +99,24 @@ def test_a_scalar_that_mesh_reduce_cannot_join_is_gathered():
     assert run_on_replicas(_gather_a_scalar) == [([1, 2], [0, 1], [[1, -100], [1, 1]])] * 2
 
 
+def _probe():
+    """The replicas are threads that share the global generator, so the weights come from none."""
+    model = Probe()
+    model.load_state_dict({"head.weight": torch.arange(6.0).view(3, 2) / 10, "head.bias": torch.zeros(3)})
+    return model
+
+
 def _train_on_replicas(folder):
     import torch_xla.runtime as xr
 
-    args = {**PLAIN, "logging_steps": 1, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
-    trainer = make_trainer("trainer", folder / str(xr.global_ordinal()), Probe(), probe_rows(8), args=args)
+    args = {
+        **PLAIN,
+        "data_seed": 0,
+        "logging_steps": 1,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+    }
+    trainer = make_trainer("trainer", folder / str(xr.global_ordinal()), _probe(), probe_rows(8), args=args)
     loss = trainer.train().training_loss
     output = trainer.predict(probe_rows(7))
     return trainer.args.world_size, loss, output.metrics["test_loss"], output.predictions.tolist(), codes(trainer)
@@ -111,7 +124,7 @@ def _train_on_replicas(folder):
 
 def test_a_guarded_run_on_two_replicas_gives_the_values_of_one(tmp_path):
     first, second = run_on_replicas(_train_on_replicas, tmp_path)
-    alone = make_trainer("stock", tmp_path, Probe(), probe_rows(8), args=PLAIN)
+    alone = make_trainer("stock", tmp_path, _probe(), probe_rows(8), args={**PLAIN, "data_seed": 0})
     loss = alone.train().training_loss
     output = alone.predict(probe_rows(7))
     assert first == second

@@ -54,7 +54,7 @@ class Draws(Part):
             base.collate_fn = self._sampler.replay(file, base.collate_fn)
 
     def on_step_begin(self) -> None:
-        if self._sampler:
+        if self._sampler is not None:
             self._sampler.end_replay()
         elif self._between_steps:
             self._stream_draws, self._between_steps = Streams.now() != self._between_steps, None
@@ -72,7 +72,7 @@ class Draws(Part):
     def store(self, folder: Path) -> None:
         file = streams_file(folder, self.run.ranks.rank)
         file.unlink(missing_ok=True)
-        if self._sampler and self._mid_epoch:
+        if self._sampler is not None and self._mid_epoch:
             self._sampler.store(file)
 
     def describe(self) -> dict[str, Any]:
