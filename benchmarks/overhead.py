@@ -17,18 +17,24 @@ from testbed.tables import markdown
 STOCK = "stock Trainer"
 
 
+def ratio_cell(times, name):
+    if name not in times[0][0]:
+        return "crashes"
+    ratio, low, high = paired_ratio([[(each[name], each[STOCK]) for each in life] for life in times])
+    return f"{ratio:.3f} ± {(high - low) / 2:.3f}"
+
+
 def time_rows(title, steps_per_turn, lives, names):
     for clock, label in (("wall", "wall"), ("cpu", "CPU")):
         times = [[{name: getattr(turn, clock) for name, turn in each.items()} for each in life] for life in lives]
         step = median(each[STOCK] for life in times for each in life) / steps_per_turn
-        ratios = [paired_ratio([[(each[name], each[STOCK]) for each in life] for life in times]) for name in names]
-        cells = [f"{ratio:.3f} ± {(high - low) / 2:.3f}" for ratio, low, high in ratios]
+        cells = [ratio_cell(times, name) for name in names]
         yield [title if clock == "wall" else "", label, f"{step * 1000:.1f} ms", *cells]
 
 
 def xla_rows(title, steps_per_turn, lives, names):
     rounds = [each for life in lives for each in life]
-    totals = {name: sum((each[name].xla for each in rounds), Counter()) for name in (STOCK, *names)}
+    totals = {name: sum((each[name].xla for each in rounds if name in each), Counter()) for name in (STOCK, *names)}
     for counter in ("TransferFromDeviceTime", "TransferToDeviceTime", "ExecuteTime", "CompileTime"):
         per_step = (f"{total[counter] / len(rounds) / steps_per_turn:.2f}" for total in totals.values())
         yield [title, counter.removesuffix("Time"), *per_step]

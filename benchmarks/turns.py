@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
+from faults.contenders import PEERS
 from testbed import findings, run_on_ranks
 from testbed.ranks import run_in_processes
 
@@ -115,7 +116,10 @@ class _Player:
 
 
 def take_turns(makers, workload, ranks, seconds):
-    """For each life, its rounds; for each round, every contender's turn on the same batches, in a random order."""
+    """For each life, its rounds; for each round, every contender's turn on the same batches, in a random order.
+
+    A peer that crashes on the work is left out.
+    """
     print(f"{workload.title}, {ranks} rank{'s' * (ranks > 1)}", file=sys.stderr)
     order = random.Random(0)
     return [_one_life(makers, workload, ranks, seconds / workload.lives, order) for _ in range(workload.lives)]
@@ -129,8 +133,13 @@ def _one_life(makers, workload, ranks, seconds, order):
             return {name: players[name].play() for name in order.sample(list(players), len(players))}
 
         try:
-            for player in players.values():
-                player.wait()
+            for name in list(players):
+                try:
+                    players[name].wait()
+                except RuntimeError:
+                    if name not in PEERS:
+                        raise
+                    del players[name]
             for _ in range(_WARM_UP_TURNS - 1):
                 one_round()
             rounds, deadline = [], time.monotonic() + seconds

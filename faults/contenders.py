@@ -9,6 +9,7 @@ from pathlib import Path
 from testbed import make_trainer
 
 GUARDS = ("GuardCallback", "GuardedTrainer")
+PEERS = ("trainproof", "DebugUnderflowOverflow")
 _ALARM_FILE = "peer-alarms.txt"
 
 
