@@ -51,6 +51,7 @@ def lora():
 
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
     ids = tokenizer((DATA / "wikitext2" / "valid.txt").read_text(encoding="utf-8")[:300_000])["input_ids"]
     blocks = [ids[start : start + LENGTH] for start in range(0, len(ids) - LENGTH, LENGTH)]
     rows = [{"input_ids": block, "attention_mask": [1] * LENGTH, "labels": block} for block in blocks]
