@@ -15,7 +15,9 @@ def mask_is_plain(mask: np.ndarray) -> bool:
     if mask.dtype.kind in "iu" and not 0 <= np.bitwise_or.reduce(mask, None) <= 1:
         return False
     # Padding is on one side, so one column usually settles it.
-    return mask.ndim != 2 or len(mask) in map(np.count_nonzero, (mask[:, 0], mask[:, -1])) or bool(mask.any(1).all())
+    if mask.ndim != 2 or np.count_nonzero(mask[:, 0]) == len(mask):
+        return True
+    return bool(mask[:, -1].all() or mask.any(1).all())
 
 
 def mask_faults(batch: Batch, name: str, mask: Tensor, usual_meaning: bool) -> list[Fault]:
