@@ -71,8 +71,9 @@ endef
 .venv-4.57/ready: setup.cfg
 	$(call environment,$(TORCH),-e '.[dev]' 'transformers==4.57.*' 'accelerate==1.12.*' 'datasets==4.4.*' 'peft==0.18.*' 'trl==0.29.*')
 
+XLA_REQUIREMENTS = -e '.[examples,xla]' torch-xla==$(TORCH_XLA) hypothesis peft pillow pytest pytest-timeout pytest-xdist
 .venv-xla/ready: setup.cfg
-	$(call environment,torch==$(TORCH_XLA),-e '.[examples,xla]' torch-xla==$(TORCH_XLA) hypothesis peft pytest pytest-timeout pytest-xdist)
+	$(call environment,torch==$(TORCH_XLA),$(XLA_REQUIREMENTS))
 
 .venv/peers: .venv/ready
 	.venv/bin/pip install -q trainproof
