@@ -42,7 +42,7 @@ def files_in(folder: Path) -> list[str]:
 def weight_files(folder: Path) -> list[Path]:
     """The model's own files, and those of adapters in folders of their own."""
     found = [*folder.iterdir(), *folder.glob("*/adapter_model.*")]
-    return sorted(path for path in found if WEIGHTS.fullmatch(path.name))
+    return sorted(path for path in found if WEIGHTS.fullmatch(path.name) and path.is_file())
 
 
 def has_sharded_state(folder: Path) -> bool:

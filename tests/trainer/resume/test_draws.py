@@ -4,7 +4,7 @@ from transformers import EarlyStoppingCallback, TrainingArguments
 
 from faults.resume.identity import masking
 from faults.resume.stages import SAVING, StopAt, ends_as_if_never_stopped, interrupted, resumes_identically
-from testbed import class_rows, codes
+from testbed import class_rows, codes, lm_rows, tiny_gpt2
 
 BY_LENGTH = (
     {"train_sampling_strategy": "group_by_length"}
@@ -14,7 +14,13 @@ BY_LENGTH = (
 PIPELINES = {
     "random collator": {"data_collator": masking},
     "last batch fetched ahead": {"data_collator": masking, "args": {"save_steps": 7, "num_train_epochs": 2}, "at": 7},
-    "accumulation": {"data_collator": masking, "args": {"gradient_accumulation_steps": 2}, "at": 2},
+    "accumulation": {
+        "data_collator": masking,
+        "args": {"gradient_accumulation_steps": 2},
+        "at": 2,
+        "build": tiny_gpt2,
+        "rows": lm_rows(),
+    },
     "evaluations": {
         "data_collator": masking,
         "args": {"eval_strategy": "steps", "eval_steps": 2},
@@ -30,7 +36,7 @@ def test_a_pipeline_that_draws_resumes_identically(stage, pipeline):
     for entry in ("callback", "trainer"):
         scene = stage(entry)
         assert resumes_identically(scene, **PIPELINES[pipeline])
-        assert not [code for code in codes(scene.trainers[-1]) if code != "step.loss-scale"]
+        assert codes(scene.trainers[-1]) == []
 
 
 def test_a_later_epoch_is_shuffled_as_it_was(stage, entry):
