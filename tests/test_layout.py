@@ -15,9 +15,10 @@ MAY_IMPORT = {
     "findings": set(),
     "config": {"findings"},
     "files": {"findings"},
-    **{guard: {"findings", "config"} for guard in GUARDS},
-    "scanning": {"findings", "config", "files", *GUARDS},
-    "trainer": {"findings", "config", *GUARDS},
+    "common": set(),
+    **{guard: {"findings", "config", "common"} for guard in GUARDS},
+    "scanning": {"findings", "config", "common", "files", *GUARDS},
+    "trainer": {"findings", "config", "common", *GUARDS},
     "cli": {"findings", "config", "files", "scanning", "trainer", *GUARDS},
 }
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from hf_guard.batch.bound import GARBAGE, Bound
-from hf_guard.batch.fields import IGNORE_INDEX
-from hf_guard.batch.rehearsal import inner_model
+from hf_guard.common.tensors import IGNORE_INDEX
+from hf_guard.common.wrappers import inner_model
 
 STANDARD_FIELDS = ("input_ids", "decoder_input_ids", "token_type_ids", "position_ids", "labels")
 

@@ -8,8 +8,6 @@ from torch import Tensor
 
 Batch = Mapping[str, Any]
 
-IGNORE_INDEX = -100
-
 
 def tensors_of(batch: Batch) -> dict[str, Tensor]:
     """Every tensor in the batch. Nested ones are named as in Python: `labels[0].boxes`."""
@@ -51,10 +49,6 @@ def is_label(name: str) -> bool:
 
 def is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def row_count(batch: Batch) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_guard.batch.origins import writes_in_place
+from hf_guard.common.tensors import tensors_in
 
 FILLER = 0.01
 """Every weight of a stand-in. Zero would turn normalisations into NaN."""
@@ -33,12 +34,6 @@ def hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def is_hollow(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.data_ptr() in _addresses
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
 class ShapeArithmetic:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from hf_guard.batch.conventions import Conventions
 from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import IGNORE_INDEX, Batch, is_integer, separable, take_rows
+from hf_guard.batch.fields import Batch, is_integer, separable, take_rows
 from hf_guard.batch.rehearsal import MOST_TOKENS, Rehearsal
+from hf_guard.common.tensors import IGNORE_INDEX
 
 _UNLIMITED = 2**62
 _OFFSET = 4

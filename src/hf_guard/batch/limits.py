@@ -9,9 +9,10 @@ from torch import Tensor
 from hf_guard.batch.bound import Bound
 from hf_guard.batch.conventions import Conventions
 from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import IGNORE_INDEX, Batch, is_integer, is_label, replaced, rows_of, tensors_of
+from hf_guard.batch.fields import Batch, is_integer, is_label, replaced, rows_of, tensors_of
 from hf_guard.batch.range_faults import harmless, is_garbage, range_fault
 from hf_guard.batch.rehearsal import WITHHELD, Outcome, Rehearsal
+from hf_guard.common.tensors import IGNORE_INDEX
 
 _MOST_ROWS_TRIED = 4
 _MOST_REFUSALS_CONFIRMED = 8

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import IGNORE_INDEX, Batch, element, first_marked, replaced, rows_of
+from hf_guard.batch.fields import Batch, element, first_marked, replaced, rows_of
 from hf_guard.batch.range_faults import GARBAGE_FIX, garbage_headline, is_garbage
+from hf_guard.common.tensors import IGNORE_INDEX
 
 MASKS = ("attention_mask", "decoder_attention_mask")
 

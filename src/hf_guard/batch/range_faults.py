@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hf_guard.batch.bound import Bound
 from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import IGNORE_INDEX, Batch, element, first_marked, is_label, replaced, rows_of, tensors_of
+from hf_guard.batch.fields import Batch, element, first_marked, is_label, replaced, rows_of, tensors_of
+from hf_guard.common.tensors import IGNORE_INDEX
 
 GARBAGE_FIX = (
     "Look for memory that is read before it is written (torch.empty, np.empty), a buffer that is reused, "

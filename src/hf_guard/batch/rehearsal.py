@@ -2,14 +2,12 @@
 
 import inspect
 import logging
-import random
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,9 +17,12 @@ from transformers.utils.logging import warning_once
 
 from hf_guard.batch.bound import Bound
 from hf_guard.batch.fields import Batch, map_tensors, row_count, separable, take_rows
-from hf_guard.batch.hollow import CannotRehearse, ShapeArithmetic, is_hollow, tensors_in
+from hf_guard.batch.hollow import CannotRehearse, ShapeArithmetic, is_hollow
 from hf_guard.batch.stand_in import StandIn
 from hf_guard.batch.tracer import Tracer, use_in
+from hf_guard.common.streams import streams_kept
+from hf_guard.common.tensors import tensors_in
+from hf_guard.common.wrappers import inner_model
 
 MOST_TOKENS = 2**14
 """Per row. An attention mask for more would take gigabytes."""
@@ -53,19 +54,6 @@ class Outcome:
     def failed(self) -> bool:
         """The model's own code raised. Only a similar batch that passes shows that this batch is to blame."""
         return self.error is not None and not isinstance(self.error, CannotRehearse)
-
-
-def inner_model(model: Any) -> Any:
-    """The model inside PEFT's, torch.compile's and the parallel wrappers."""
-    while True:
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        elif wrapped := model._modules.get("_orig_mod") or model._modules.get("_fsdp_wrapped_module"):
-            model = wrapped
-        elif type(model).__module__.startswith("peft") and hasattr(type(model), "get_base_model"):
-            model = model.get_base_model()
-        else:
-            return model
 
 
 class Rehearsal:
@@ -207,9 +195,7 @@ def _keep_unsaid_warnings(said_before: int) -> None:
 @contextmanager
 def _without_side_effects() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(streams_kept())
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         stack.callback(_keep_unsaid_warnings, warning_once.cache_info().currsize)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_guard.batch.hollow import FILLER, CannotRehearse, hollow
+from hf_guard.common.wrappers import CHECKPOINTING_SWITCHES
 
 MOST_ELEMENTS_HELD = 2**15
 """Larger weights are hollow. Smaller ones are computed with, which is quicker than working out shapes."""
@@ -18,7 +19,6 @@ MOST_ELEMENTS_HELD = 2**15
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "peft", "timm", "accelerate", "trl"}
 _HOOK_TABLES = {name for name in vars(nn.Module()) if "hook" in name and name != "_is_full_backward_hook"}
 _PATCHES = {"forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl"}
-_RECOMPUTING = ("gradient_checkpointing", "activation_checkpointing")
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -114,7 +114,7 @@ class StandIn:
             elif key not in _PATCHES:
                 own[key] = self._copy(value)
         own["training"] = self._training
-        own.update({switch: False for switch in _RECOMPUTING if own.get(switch) is True})
+        own.update({switch: False for switch in CHECKPOINTING_SWITCHES if own.get(switch) is True})
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import Batch, dtype_name, is_label, row_count, top_level
+from hf_guard.batch.fields import Batch, is_label, row_count, top_level
+from hf_guard.common.tensors import dtype_name
 
 _TOKEN_FIELDS = ("attention_mask", "token_type_ids")
 _MOST_ELEMENTS = 2**26

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_guard.batch.fault import Fault
-from hf_guard.batch.fields import IGNORE_INDEX, Batch, is_integer
+from hf_guard.batch.fields import Batch, is_integer
 from hf_guard.batch.inspector import Inspector
+from hf_guard.common.tensors import IGNORE_INDEX
 
 _ENOUGH_BATCHES = 4
 _ENOUGH_ROWS = 32

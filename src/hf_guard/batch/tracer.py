@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_guard.batch.bound import Bound, Lane
-from hf_guard.batch.fields import IGNORE_INDEX, is_integer, is_label
+from hf_guard.batch.fields import is_integer, is_label
 from hf_guard.batch.origins import Origins, Source, lane_of, slots_of
+from hf_guard.common.tensors import IGNORE_INDEX
 
 _MOST_LANES = 256
 _MOST_FOLLOWED = 2**22

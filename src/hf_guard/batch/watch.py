@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hf_guard.batch.fields import Batch, map_tensors
-from hf_guard.batch.hollow import tensors_in
 from hf_guard.batch.tracer import Tracer
+from hf_guard.common.tensors import tensors_in
 
 
 class Watch:

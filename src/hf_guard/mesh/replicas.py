@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_guard.common.wrappers import is_replica
 from hf_guard.findings import Finding, listing
 from hf_guard.mesh.nested import leaves, map_leaves
 
 CODE = "mesh.replica-state"
 
 _DEVICE_MISMATCH = re.compile(r"same device|expected device|different (devices )?from other tensors|should be the same")
-
-
-def is_replica(module: nn.Module) -> bool:
-    return vars(module).get("_is_replica", False)
 
 
 def restore_parameters(replica: nn.Module, original: nn.Module) -> None:

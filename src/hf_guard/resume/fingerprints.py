@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from hf_guard.common.tensors import dtype_name
 from hf_guard.resume.hashing import CHUNK, new_hash
 from hf_guard.resume.homes import is_ordinary
 
@@ -82,11 +83,7 @@ def _fingerprint_and_check(name: str, tensor: torch.Tensor, check: bool) -> tupl
     for piece in _pieces(tensor):
         digest.update(piece.view(torch.uint8).numpy().data)
         spoiled = spoiled or (check and is_spoiled(name, piece))
-    return {"dtype": dtype_name(tensor), "shape": list(tensor.shape), "hash": digest.hexdigest()}, spoiled
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "hash": digest.hexdigest()}, spoiled
 
 
 def is_learned(name: str, tensor: torch.Tensor) -> bool:

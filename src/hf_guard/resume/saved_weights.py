@@ -13,9 +13,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
+from hf_guard.common.streams import streams_kept
 from hf_guard.resume import layout
 from hf_guard.resume.fingerprints import under_plain_names
-from hf_guard.resume.streams import streams_kept
 
 
 class SavedWeights:

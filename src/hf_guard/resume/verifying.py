@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from hf_guard.common.tensors import dtype_name
 from hf_guard.findings import Finding, describe, listing, plural
-from hf_guard.resume.fingerprints import Fingerprints, dtype_name, live_tensors, matches, off_xla, under_plain_names
+from hf_guard.resume.fingerprints import Fingerprints, live_tensors, matches, off_xla, under_plain_names
 from hf_guard.resume.saved_weights import SavedWeights, converted_weights
 
 RELOADED = "resume.weights-reloaded"
@@ -94,7 +95,7 @@ class _Verification:
         return saved is None or matches(value.to(getattr(torch, saved["dtype"])), saved)
 
     def _same_dtype(self, name: str) -> bool:
-        return bool(self._prints[name]["dtype"] == dtype_name(self._live[name]))
+        return bool(self._prints[name]["dtype"] == dtype_name(self._live[name].dtype))
 
     def _fits(self, name: str) -> bool:
         return bool(self._prints[name]["shape"] == list(self._live[name].shape))

@@ -7,8 +7,8 @@ from torch import nn
 
 from hf_guard.batch.collation import diagnose
 from hf_guard.batch.fields import Batch, on_host
+from hf_guard.common.streams import streams_kept
 from hf_guard.config import GuardConfig
-from hf_guard.resume.streams import streams_kept
 from hf_guard.scanning.judge import Judge, as_batch_of_one, unreadable
 from hf_guard.scanning.report import CannotScan, ScanReport
 

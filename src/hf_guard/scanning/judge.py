@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from hf_guard.batch import Fault, Inspector, to_finding, tokenizer_of
 from hf_guard.batch.collation import flaw_in
-from hf_guard.batch.fields import IGNORE_INDEX, Batch, is_integer
+from hf_guard.batch.fields import Batch, is_integer
 from hf_guard.batch.targets import Targets
+from hf_guard.common.tensors import IGNORE_INDEX
 from hf_guard.config import GuardConfig
 from hf_guard.findings import Finding
 from hf_guard.scanning.report import ScanReport

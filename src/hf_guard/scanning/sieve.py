@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from hf_guard.batch.bound import Bound
-from hf_guard.batch.fields import IGNORE_INDEX
 from hf_guard.batch.masks import MASKS
+from hf_guard.common.tensors import IGNORE_INDEX
 from hf_guard.scanning.columns import Column, flatten
 from hf_guard.scanning.judge import UNREADABLE, Judge, Kind
 

@@ -4,14 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, optim
-
-
-def unwrapped(optimizer: Any) -> Any:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def held(optimizer: Any) -> list[Tensor]:

@@ -1,19 +1,19 @@
 """Finds where a value first stopped being finite. All of this runs only after a fault."""
 
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor, nn
 
+from hf_guard.common.streams import streams_kept
+from hf_guard.common.tensors import tensors_in
 from hf_guard.findings import listing
 from hf_guard.step.statistics import RunningStatistics
-from hf_guard.step.tensors import all_finite, loss_in, readable, spoiled, stored, tensors_in
+from hf_guard.step.tensors import all_finite, loss_in, readable, spoiled, stored
 
 
 class Call(NamedTuple):
@@ -140,16 +140,13 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     devices = {parameter.device for parameter in model.parameters() if parameter.device.type not in ("cpu", "meta")}
     device_type = next((device.type for device in devices), "cpu")
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    streams = random.getstate(), numpy.random.get_state()
     statistics = RunningStatistics(model)
     statistics.save()
     try:
-        with torch.random.fork_rng(list(devices), device_type=device_type):
+        with streams_kept(), torch.random.fork_rng(list(devices), device_type=device_type):
             model.train()
             yield
     finally:
         statistics.restore()
-        random.setstate(streams[0])
-        numpy.random.set_state(streams[1])
         for current, saved in attributes:
             current.update(saved)

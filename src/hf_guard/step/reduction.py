@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_guard.common.tensors import IGNORE_INDEX
+
 Term = tuple[float, ...]
 """One mean in a weighted sum of means: the constants that it is multiplied by."""
 
@@ -46,7 +48,7 @@ class MicroBatch:
         if isinstance(labels, Tensor) and labels.dim():
             counts.add(labels.numel())
             if labels.device.type != "xla":
-                counts |= {int((part != -100).sum()) for part in (labels, labels[..., 1:])}
+                counts |= {int((part != IGNORE_INDEX).sum()) for part in (labels, labels[..., 1:])}
         if isinstance(mask, Tensor) and mask.device.type != "xla":
             counts.add(int(mask.ne(0).sum()))
         return counts - {0}

@@ -3,9 +3,10 @@
 import inspect
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
+
+from hf_guard.common.wrappers import inner_model
 
 _ADAPTER = re.compile(r"(^|[._])(lora|ia3|adapters?|prompt_encoder)([._]|$)", re.IGNORECASE)
 _HEAD = re.compile(r"(^|_)(heads?|classifiers?|cls|score|regressor|qa_outputs|fc)\d*($|_)")
@@ -19,14 +20,8 @@ class Role:
     """One head of several, which may wait for its task."""
 
 
-def without_adapters(model: Any) -> Any:
-    """The model inside the wrappers of PEFT and torch.compile."""
-    model = getattr(model, "_orig_mod", model)
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
-
-
 def from_library(model: nn.Module) -> bool:
-    return type(without_adapters(model)).__module__.startswith("transformers.")
+    return type(inner_model(model)).__module__.startswith("transformers.")
 
 
 def roles(model: nn.Module) -> list[Role]:
@@ -39,7 +34,7 @@ def roles(model: nn.Module) -> list[Role]:
     def trainable_in(*modules: nn.Module) -> dict[str, Tensor]:
         return {names[id(p)]: p for module in modules for p in module.parameters() if id(p) in names}
 
-    inner = without_adapters(model)
+    inner = inner_model(model)
     injected = [
         layer
         for module in model.modules()

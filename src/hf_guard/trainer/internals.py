@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from hf_guard.step.optimizers import unwrapped
+from hf_guard.common.wrappers import inner_optimizer
 from hf_guard.trainer.patches import replaced
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def clips_its_own_way(run: "Run") -> bool:
 def edits_gradients(run: "Run") -> bool:
     """Whether other code gets a turn between clipping and the update."""
     callbacks = run.trainer and run.trainer.callback_handler.callbacks
-    hooks = getattr(unwrapped(run.optimizer), "_optimizer_step_pre_hooks", None)
+    hooks = getattr(inner_optimizer(run.optimizer), "_optimizer_step_pre_hooks", None)
     return bool(hooks) or any(_overrides(TrainerCallback, "on_pre_optimizer_step", callbacks))
 
 
@@ -78,7 +78,7 @@ def updates_in_backward(run: "Run") -> str | None:
     """The name of what updates the weights before Trainer's optimizer step, and leaves no gradient to look at."""
     if getattr(run.args, "deepspeed_plugin", None) or type(run.optimizer).__name__.startswith("DeepSpeed"):
         return "DeepSpeed"
-    name = type(unwrapped(run.optimizer)).__name__
+    name = type(inner_optimizer(run.optimizer)).__name__
     return name if name in ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer") else None
 
 

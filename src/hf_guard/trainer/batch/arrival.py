@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_guard.batch import to_finding
 from hf_guard.batch.fields import is_integer
 from hf_guard.batch.transit import Arrival, by_checksum, by_limits
+from hf_guard.common.wrappers import is_replica
 from hf_guard.findings import Action, Finding, describe
 from hf_guard.trainer.batch.checking import BatchCheck, silence_gradient
 from hf_guard.trainer.batch.ticket import Ticket
@@ -47,7 +48,7 @@ class TransitCheck(Part):
         ticket = check.current if check else None
         if check is None or ticket is None or ticket.offender or ticket.void:
             return
-        replica, arrivals = "_is_replica" in vars(call.module), []
+        replica, arrivals = is_replica(call.module), []
         for name, arrived in call.kwargs.items():
             sent = ticket.batch.get(name)
             if type(arrived) is not Tensor or type(sent) is not Tensor:
@@ -83,7 +84,7 @@ class TransitCheck(Part):
         if self._xla_flag is not None:
             silence_gradient(call, self._xla_flag)
             self._xla_flag = None
-        elif self._pending and "_is_replica" not in vars(call.module):  # an error would not leave a replica whole
+        elif self._pending and not is_replica(call.module):  # an error would not leave a replica whole
             self._read()
 
     def on_pre_optimizer_step(self) -> None:

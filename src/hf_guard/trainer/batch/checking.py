@@ -10,8 +10,8 @@ from transformers import Trainer
 
 from hf_guard.batch import Fault, Inspector, to_finding, tokenizer_of
 from hf_guard.batch.fields import is_label, on_host
-from hf_guard.batch.hollow import tensors_in
 from hf_guard.batch.watch import unwatched
+from hf_guard.common.tensors import tensors_in
 from hf_guard.findings import CODES, GuardError
 from hf_guard.trainer.batch.policy import Policy
 from hf_guard.trainer.batch.ticket import Ticket
@@ -35,8 +35,7 @@ def silence_gradient(call: Forward, where: Tensor | None = None) -> None:
             return None
         return torch.zeros_like(gradient) if where is None else gradient.masked_fill(where, 0)
 
-    output = call.output
-    for tensor in tensors_in(list(output.values()) if isinstance(output, dict) else output):
+    for tensor in tensors_in(call.output):
         if tensor.requires_grad:
             tensor.register_hook(silenced)
 

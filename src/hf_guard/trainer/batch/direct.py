@@ -9,8 +9,8 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from hf_guard.batch.fields import is_label, on_host, row_count, tensors_of
-from hf_guard.batch.rehearsal import inner_model
 from hf_guard.batch.watch import unwatched
+from hf_guard.common.wrappers import inner_model, is_replica
 from hf_guard.findings import Finding, GuardError
 from hf_guard.findings.ledger import MOST_KEPT_PER_CODE
 from hf_guard.trainer.batch.checking import BatchCheck, named_arguments, silence_gradient
@@ -73,7 +73,7 @@ class DirectCheck(Part):
                 if tensors_of({name: value})
             }
             # `generate` calls the model for each token; only its first call, and the one for the loss, bring news.
-            replica = getattr(call.module, "_is_replica", False)
+            replica = is_replica(call.module)
             turn = (id(call.module) if replica else 0, any(map(is_label, given)))
             if turn not in self._checked and given and not (ticket and call.args):
                 self._checked.add(turn)

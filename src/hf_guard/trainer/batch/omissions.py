@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import find_labels
 
-from hf_guard.batch.fields import IGNORE_INDEX
+from hf_guard.common.tensors import IGNORE_INDEX
+from hf_guard.common.wrappers import inner_model
 from hf_guard.findings import Finding, GuardError, describe, listing
-from hf_guard.step.roles import without_adapters
 from hf_guard.trainer.batch.tracking import RowTracking
 from hf_guard.trainer.part import Forward, Part
 
@@ -33,7 +33,7 @@ class MissingInput(_Omission):
     codes = ("batch.missing-column",)
 
     def explain(self, error: BaseException) -> GuardError | None:
-        batch, main = self._batch, getattr(without_adapters(self.run.model), "main_input_name", None)
+        batch, main = self._batch, getattr(inner_model(self.run.model), "main_input_name", None)
         if batch is None or not isinstance(main, str) or main in batch or main not in str(error):
             return None
         message = describe(
@@ -49,7 +49,7 @@ class NoLoss(_Omission):
     def explain(self, error: BaseException) -> GuardError | None:
         if "did not return a loss" not in str(error) or (batch := self._batch) is None:
             return None
-        kind = type(without_adapters(self.run.model))
+        kind = type(inner_model(self.run.model))
         takes = find_labels(kind)
         if not takes:
             message = f"{kind.__name__} gives no loss, and its forward takes no labels."
@@ -70,7 +70,7 @@ class NeverShifted(_Omission):
     _due = False
 
     def on_train_begin(self) -> None:
-        run, model = self.run, without_adapters(self.run.model)
+        run, model = self.run, inner_model(self.run.model)
         causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         descends = any(kind.__name__ in causal for kind in type(model).__mro__)
         unlisted = type(model).__name__ not in causal and (descends or type(model).__name__.endswith("ForCausalLM"))
@@ -85,7 +85,7 @@ class NeverShifted(_Omission):
         if "labels" in call.kwargs or not (isinstance(ids, Tensor) and isinstance(labels, Tensor)):
             return
         if ids.shape == labels.shape and ((labels == ids) | (labels == IGNORE_INDEX)).all() and not self.run.ranks.rank:
-            name = type(without_adapters(self.run.model)).__name__
+            name = type(inner_model(self.run.model)).__name__
             message = describe(
                 "The labels equal input_ids and are never shifted, so the model learns to copy its input.",
                 cause=f"With label smoothing Trainer computes the loss, and it does not know {name} as a causal model.",

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, SequentialSampler
 
 from hf_guard.batch.fields import row_count
+from hf_guard.common.wrappers import is_replica
 from hf_guard.trainer.batch.envelope import Contents, address_of
 from hf_guard.trainer.batch.tap import tap, untap
 from hf_guard.trainer.batch.ticket import Ticket
@@ -178,7 +179,7 @@ class RowTracking(Part):
         if (loader := run.active_loader) is not self._eval_loader():
             self._eval_loader, self.eval_batches = ref(loader), 0
         self.current = None
-        replica = getattr(call.module, "_is_replica", False)
+        replica = is_replica(call.module)
         run.rows = () if replica else self._rows_in_order(loader, row_count(call.kwargs))
 
     def on_prediction_step(self) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from hf_guard.common.wrappers import inner_optimizer
 from hf_guard.findings import Finding, describe, listing, plural
 from hf_guard.resume import layout
 from hf_guard.resume.contents import content_fingerprint
 from hf_guard.resume.fingerprints import under_plain_names
 from hf_guard.resume.inspection import STATE_MISSING, Checkpoint
 from hf_guard.resume.optimizer_state import named_groups, rearranged
-from hf_guard.step.optimizers import unwrapped
 from hf_guard.trainer.internals import shards_weights, with_loadable_device
 from hf_guard.trainer.part import Part
 from hf_guard.trainer.resume.choosing import report_once, resumed_from
@@ -36,7 +36,7 @@ class Continuity(Part):
         run = self.run
         sections = {"settings": {**current_settings(run), "dataset_content": self._dataset_content()}}
         if not shards_weights(run.args):
-            optimizer = unwrapped(run.optimizer)
+            optimizer = inner_optimizer(run.optimizer)
             sections["optimizer"] = {
                 "groups": named_groups(optimizer, run.model),
                 "has_state": bool(optimizer.state),
@@ -49,7 +49,7 @@ class Continuity(Part):
         if checkpoint is None or shards_weights(run.args):
             proceed(*args, **kwargs)
             return
-        optimizer = unwrapped(run.trainer.optimizer)
+        optimizer = inner_optimizer(run.trainer.optimizer)
         asked, live = _initial_rates(optimizer), named_groups(optimizer, run.trainer.model)
         saved = (checkpoint.manifest or {}).get("optimizer", {}).get("groups", live)
         with with_loadable_device(run.args), ExitStack() as stack:
@@ -119,7 +119,7 @@ class Continuity(Part):
         saved = (checkpoint.manifest or {}).get("optimizer")
         if not saved or shards_weights(run.args):
             return
-        optimizer, step = unwrapped(run.optimizer), _scheduler_step(run.lr_scheduler)
+        optimizer, step = inner_optimizer(run.optimizer), _scheduler_step(run.lr_scheduler)
         if saved["has_state"] and not optimizer.state:
             yield _state_missing(f"The optimizer's state in {folder} was not loaded.", "optimizer.pt")
         elif run.trainer is None and saved["groups"] != named_groups(optimizer, run.model):

@@ -11,9 +11,10 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import IterableDataset
 
+from hf_guard.common.streams import Streams, streams_kept
 from hf_guard.findings import Finding, describe
 from hf_guard.resume.inspection import Checkpoint
-from hf_guard.resume.streams import RecordingSampler, Streams, streams_file, streams_kept
+from hf_guard.resume.streams import RecordingSampler, streams_file
 from hf_guard.trainer.part import Part
 from hf_guard.trainer.resume.choosing import report_once, resumed_from
 from hf_guard.trainer.run import Run

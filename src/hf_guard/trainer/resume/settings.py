@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from hf_guard.resume.fingerprints import dtype_name
+from hf_guard.common.tensors import dtype_name
 from hf_guard.trainer.run import Run
 
 OVERRIDDEN_BY_CHECKPOINT = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -38,7 +38,7 @@ def current_settings(run: Run) -> dict[str, Any]:
         settings["max_steps"] = run.state.max_steps
     if args.auto_find_batch_size:
         del settings["per_device_train_batch_size"]
-    settings["dtype"] = "+".join(sorted({dtype_name(parameter) for parameter in run.model.parameters()}))
+    settings["dtype"] = "+".join(sorted({dtype_name(parameter.dtype) for parameter in run.model.parameters()}))
     with suppress(TypeError, AttributeError):
         settings["dataset_size"] = len(run.train_dataloader.dataset)
     plain: dict[str, Any] = json.loads(json.dumps(settings, default=lambda value: type(value).__name__))

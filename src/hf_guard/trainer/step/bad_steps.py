@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from hf_guard.common.tensors import IGNORE_INDEX
 from hf_guard.findings import Finding, describe, listing, plural
 from hf_guard.step.origin import Call, Origin, Tracer, replay
 from hf_guard.step.tensors import all_finite
@@ -99,7 +100,7 @@ class BadSteps:
         if not step.overflowed:
             return True
         labels = [call.kwargs.get("labels") for call in step.calls]
-        unlabelled = any(isinstance(given, Tensor) and (given == -100).all() for given in labels)
+        unlabelled = any(isinstance(given, Tensor) and (given == IGNORE_INDEX).all() for given in labels)
         nan_loss = math.isnan(step.loss or 0) and not unlabelled
         return any(self._run.ranks.exchange(nan_loss or self._run.optimizer.scaler.get_scale() <= 1))
 

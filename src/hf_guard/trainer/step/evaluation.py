@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers.utils import find_labels
 
+from hf_guard.common.tensors import IGNORE_INDEX, tensors_in
+from hf_guard.common.wrappers import inner_model
 from hf_guard.findings import Finding, describe, listing, plural
-from hf_guard.step.roles import without_adapters
-from hf_guard.step.tensors import loss_in, readable, tensors_in
+from hf_guard.step.tensors import loss_in, readable
 from hf_guard.trainer.part import Forward, Part
 from hf_guard.trainer.run import Run
 
@@ -105,7 +106,7 @@ class FiniteEvalLoss(Part):
         if loss is None:
             return None
         loss, labels = loss.detach().float().reshape(()), inputs.get("labels")
-        labelled = (labels != -100).any().to(loss) if isinstance(labels, Tensor) else torch.ones_like(loss)
+        labelled = (labels != IGNORE_INDEX).any().to(loss) if isinstance(labels, Tensor) else torch.ones_like(loss)
         return torch.stack([loss, labelled])
 
 
@@ -131,7 +132,7 @@ class LabelNames(Part):
         if not given or not all(name.endswith(_BOOKKEEPING) for name in metrics or ()):
             return
         known = run.trainer.label_names if run.trainer else run.args.label_names
-        known = find_labels(type(without_adapters(run.model))) if known is None else known
+        known = find_labels(type(inner_model(run.model))) if known is None else known
         # Without a sign of labels, this is an evaluation on unlabelled rows, or one whose metrics come later.
         names = [name for name in given if name in known or _LIKE_A_LABEL.search(name)]
         if not names and self._trained_on and set(self._trained_on) < set(given):

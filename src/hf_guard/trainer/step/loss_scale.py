@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_guard.common.tensors import tensors_in
+from hf_guard.common.wrappers import inner_model
 from hf_guard.findings import Finding, describe
 from hf_guard.step.reduction import MicroBatch, excess_devices
-from hf_guard.step.roles import from_library, without_adapters
+from hf_guard.step.roles import from_library
 from hf_guard.step.row_weights import MOST_LOGITS, tolerance, total_weight
-from hf_guard.step.tensors import loss_in, tensors_in
+from hf_guard.step.tensors import loss_in
 from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
 from hf_guard.trainer.patches import replaced
@@ -50,7 +52,7 @@ class _LossScale(Part):
 
     def _report(self, in_model: bool, window: int, devices: int) -> None:
         run, repaired = self.run, self.run.trainer is not None
-        culprit = f"{type(without_adapters(run.model)).__name__}.forward" if in_model else "The loss function"
+        culprit = f"{type(inner_model(run.model)).__name__}.forward" if in_model else "The loss function"
         parts = [f"{window} micro-batches"] * (window > 1) + [f"{devices} devices"] * (devices > 1)
         by_hand = "set model.accepts_loss_kwargs = False before you make the Trainer"
         if not in_model:

@@ -8,9 +8,9 @@ from weakref import WeakMethod
 import torch
 from torch import Tensor
 
+from hf_guard.common.wrappers import inner_optimizer
 from hf_guard.step.gate import Gate
 from hf_guard.step.mail import Mail, XlaMail
-from hf_guard.step.optimizers import unwrapped
 from hf_guard.step.origin import Call
 from hf_guard.step.statistics import RunningStatistics
 from hf_guard.step.tensors import loss_in
@@ -37,7 +37,7 @@ class NonFiniteSteps(Part):
         if name := internals.updates_in_backward(run):
             run.cannot_check(f"gradients and the optimizer ({name} updates the weights during the backward pass)")
             return
-        optimizer = unwrapped(run.optimizer)
+        optimizer = inner_optimizer(run.optimizer)
         edited = internals.edits_gradients(run) or internals.clips_its_own_way(run)
         gate = self._gate = Gate(run.model, optimizer, clipped=(args.max_grad_norm or 0) > 0, edited=edited)
         sharded = (

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hf_guard.common.wrappers import inner_optimizer
 from hf_guard.findings import Finding, listing
 from hf_guard.step import clip_grad_norm_
-from hf_guard.step.optimizers import needs_sparse, takes_sparse, unwrapped
+from hf_guard.step.optimizers import needs_sparse, takes_sparse
 from hf_guard.trainer import internals
 from hf_guard.trainer.part import Part
 from hf_guard.trainer.patches import replaced
@@ -86,7 +87,7 @@ class SparseGradients(Part):
 
     def _make_dense(self, optimizer: Any) -> list[str]:
         """Switch the tables that cannot train as they are. Returns the names of the weights that stay sparse."""
-        run, optimizer, staying = self.run, unwrapped(optimizer), []
+        run, optimizer, staying = self.run, inner_optimizer(optimizer), []
         for name, table in _sparse_tables(run.trainer.model if run.trainer else run.model).items():
             taken = takes_sparse(optimizer, table.weight) if optimizer else run.args.optim in ("sgd", "adagrad")
             works = taken and not self._clipping_fails() and table.weight.device.type != "xla"
@@ -103,7 +104,7 @@ class SparseGradients(Part):
         if not sparse:
             return proceed(parameters, *args, **kwargs)
         self._expected = True
-        if refused := {id(p): p for p in sparse if not takes_sparse(unwrapped(run.optimizer), p)}:
+        if refused := {id(p): p for p in sparse if not takes_sparse(inner_optimizer(run.optimizer), p)}:
             for parameter in refused.values():
                 parameter.grad = parameter.grad.to_dense()  # type: ignore[union-attr]
             self._report_dense([name for name, parameter in run.model.named_parameters() if id(parameter) in refused])
@@ -112,7 +113,7 @@ class SparseGradients(Part):
 
     def _report_dense(self, names: list[str]) -> None:
         run = self.run
-        refuser = "Trainer's gradient norm" if self._clipping_fails() else type(unwrapped(run.optimizer)).__name__
+        refuser = "Trainer's gradient norm" if self._clipping_fails() else type(inner_optimizer(run.optimizer)).__name__
         run.report(
             Finding(
                 _CODE,

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from hf_guard.common.tensors import tensors_in
+from hf_guard.common.wrappers import inner_optimizer, recomputes_activations
 from hf_guard.findings import Finding, GuardError, describe, listing, plural
-from hf_guard.step.optimizers import held, loses_epsilon_in_float16, unwrapped
-from hf_guard.step.tensors import tensors_in
+from hf_guard.step.optimizers import held, loses_epsilon_in_float16
 from hf_guard.step.weights import check_weights
 from hf_guard.trainer import internals
 from hf_guard.trainer.part import Forward, Part
 
-_CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
 _TORCH_SAYS = ("does not require grad", "empty parameter list", "any parameter that requires a gradient")
 
 
@@ -28,7 +28,7 @@ class Float16Weights(Part):
     codes = ("step.float16-weights",)
 
     def on_train_begin(self) -> None:
-        run, optimizer = self.run, unwrapped(self.run.optimizer)
+        run, optimizer = self.run, inner_optimizer(self.run.optimizer)
         if internals.updates_in_backward(run):
             return
         scaled = getattr(run.optimizer, "scaler", None) is not None
@@ -103,14 +103,12 @@ class CutOffGraph(Part):
     _due = False
 
     def on_train_begin(self) -> None:
-        self._due = any(
-            vars(module).get(name) is True for module in self.run.model.modules() for name in _CHECKPOINTING
-        )
+        self._due = recomputes_activations(self.run.model)
 
     def after_forward(self, call: Forward) -> None:
         if not (self._due and self.run.in_step and torch.is_grad_enabled()):
             return
-        self._due, outputs = False, list(tensors_in(call.output))
+        self._due, outputs = False, tensors_in(call.output)
         names = [name for name, parameter in self.run.model.named_parameters() if parameter.requires_grad]
         if names and outputs and not any(output.requires_grad for output in outputs):
             message = describe(

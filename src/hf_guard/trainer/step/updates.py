@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_guard.common.wrappers import inner_optimizer, recomputes_activations
 from hf_guard.findings import Finding, describe, listing, plural
 from hf_guard.step.mail import Mail
-from hf_guard.step.optimizers import held, unwrapped
+from hf_guard.step.optimizers import held
 from hf_guard.step.roles import Role, roles
 from hf_guard.step.tensors import magnitude, stored
 from hf_guard.trainer import internals
@@ -169,11 +170,7 @@ class IdleParameters(_AfterUpdates):
         run, named = self.run, set[str]()
         if run.args.fsdp and run.ranks.size > 1 and not any(hasattr(p, "to_local") for p in run.model.parameters()):
             return  # FSDP gives a gradient only to the parameters that lie in this rank's shard
-        checkpointed = any(
-            getattr(module, name, False) is True
-            for module in (run.model.modules() if idle else ())
-            for name in ("gradient_checkpointing", "activation_checkpointing")
-        )
+        checkpointed = idle and recomputes_activations(run.model)
         for role in sorted(idle, key=lambda role: role.kind == "model"):
             names = [name for name, parameter in role.parameters.items() if parameter.requires_grad]
             if not names or named.intersection(names):
@@ -195,7 +192,7 @@ class ZeroLearningRate(_AfterUpdates):
 
     def _begin(self) -> None:
         self._zeros = 0
-        self._optimizer = unwrapped(self.run.optimizer)
+        self._optimizer = inner_optimizer(self.run.optimizer)
 
     def _look(self) -> None:
         for group in self._optimizer.param_groups:

@@ -1,0 +1,1 @@
+"""What several guards need to know about torch. No check lives here."""

@@ -1,0 +1,35 @@
+"""The model and the optimizer inside what libraries wrap them in."""
+
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+
+CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "activation_checkpointing")
+
+
+def inner_model(model: Any) -> Any:
+    """The model inside PEFT's, torch.compile's and the parallel wrappers."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif wrapped := model._modules.get("_orig_mod") or model._modules.get("_fsdp_wrapped_module"):
+            model = wrapped
+        elif any(kind.__module__.startswith("peft") and "get_base_model" in vars(kind) for kind in type(model).__mro__):
+            model = model.get_base_model()
+        else:
+            return model
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def is_replica(module: nn.Module) -> bool:
+    return vars(module).get("_is_replica", False)
+
+
+def recomputes_activations(model: nn.Module) -> bool:
+    return any(vars(module).get(name) is True for module in model.modules() for name in CHECKPOINTING_SWITCHES)
