@@ -63,9 +63,7 @@ class Rehearsal:
         self._exact_dtypes = exact_dtypes
         self._arithmetic = ShapeArithmetic()
         self.parameters = list(inspect.signature(type(inner_model(model)).forward).parameters.values())[1:]
-        self._named = {
-            each.name for each in self.parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        }
+        self.named = {each.name for each in self.parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
         self._takes_more = any(each.kind is each.VAR_KEYWORD for each in self.parameters)
         self.withheld: set[str] = set()
         """Fields that Trainer takes out before `forward`."""
@@ -84,9 +82,9 @@ class Rehearsal:
         name = name.partition("[")[0].partition(".")[0]
         if name in self.withheld:
             return False
-        if name in self._named or not self._takes_more:
-            return name in self._named
-        return "input_ids" not in self._named if "input_ids" in batch else self._named.isdisjoint(batch)
+        if name in self.named or not self._takes_more:
+            return name in self.named
+        return "input_ids" not in self.named if "input_ids" in batch else self.named.isdisjoint(batch)
 
     def __call__(self, batch: Batch, rows: Sequence[int] = (0, 1), watch_floats: bool = False) -> Outcome:
         """Run these rows of the batch, or all of it where none are given or they cannot be told apart."""

@@ -17,14 +17,20 @@ NOT_LOADED = "resume.weights-not-loaded"
 BASE_CHANGED = "resume.base-changed"
 
 
-def verify_weights(model: nn.Module, folder: Path, prints: Fingerprints | None, just_loaded: bool) -> list[Finding]:
-    """`prints` are the manifest's. Unless the model was `just_loaded`, other code may have edited it on purpose."""
-    return _Verification(model, folder, prints or {}, just_loaded).findings()
+def verify_weights(
+    model: nn.Module, folder: Path, prints: Fingerprints | None, just_loaded: bool, reload: bool = True
+) -> list[Finding]:
+    """`prints` are the manifest's. Unless the model was `just_loaded`, other code may have edited it on purpose.
+
+    Without `reload`, tensors that could be loaded are left as they are, and draw no finding.
+    """
+    return _Verification(model, folder, prints or {}, just_loaded, reload).findings()
 
 
 class _Verification:
-    def __init__(self, model: nn.Module, folder: Path, prints: Fingerprints, just_loaded: bool) -> None:
+    def __init__(self, model: nn.Module, folder: Path, prints: Fingerprints, just_loaded: bool, reload: bool) -> None:
         self._model, self._folder, self._prints, self._just_loaded = model, folder, prints, just_loaded
+        self._reload = reload
         self._live = live_tensors(model)
         self._keys = set(model.state_dict())
         self._aliases: dict[int, list[str]] = {}
@@ -103,10 +109,11 @@ class _Verification:
     def _is_trained(self, name: str) -> bool:
         return self._live[name].requires_grad or self._prints.get(name, {}).get("trainable", False)
 
-    @staticmethod
-    def _copy(value: Tensor, tensor: Tensor) -> str:
+    def _copy(self, value: Tensor, tensor: Tensor) -> str:
         if _equal(tensor, value):
             return "loaded"
+        if not self._reload:
+            return "left"
         with torch.no_grad():
             tensor.copy_(value)
         return "reloaded"

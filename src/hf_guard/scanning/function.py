@@ -9,7 +9,7 @@ from hf_guard.batch.collation import diagnose
 from hf_guard.batch.fields import Batch, on_host
 from hf_guard.common.streams import streams_kept
 from hf_guard.config import GuardConfig
-from hf_guard.scanning.judge import Judge, as_batch_of_one, unreadable
+from hf_guard.scanning.judge import Judge, unreadable
 from hf_guard.scanning.report import CannotScan, ScanReport
 
 Collator = Callable[[list[Any]], Any]
@@ -85,8 +85,7 @@ def _scan_rows(judge: Judge, rows: dict[int, Any], collator: Collator | None) ->
             fields = {field: row[column] for field, column in judge.fields(row).items()}
             if not fields:
                 raise CannotScan(f"The model takes no field of dataset[{index}], which has {', '.join(row)}.")
-            judge.row(index, fields)
-            judge.measure(as_batch_of_one(fields))
+            judge.row(index, fields, measure=True)
     elif rows:
         _scan_collated(judge, rows, collator)
 

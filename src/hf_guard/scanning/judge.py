@@ -38,14 +38,14 @@ class Judge:
 
     def fields(self, columns: Iterable[str]) -> dict[str, str]:
         """The columns that Trainer would keep, by the names that they reach the model under."""
-        parameters = self.inspector.rehearse.parameters
-        named = {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
         renamed = {"labels" if column in _LABEL_COLUMNS else column: column for column in columns}
-        return {field: column for field, column in renamed.items() if field in named}
+        return {field: column for field, column in renamed.items() if field in self.inspector.rehearse.named}
 
-    def row(self, index: int, row: Mapping[str, Any]) -> frozenset[Kind]:
+    def row(self, index: int, row: Mapping[str, Any], measure: bool = False) -> frozenset[Kind]:
         """Judge a row as a batch of one, which leaves its padding to a collator."""
         batch, faults = _as_batch(row)
+        if measure:
+            self.measure(batch)
         return self.record(index, batch, faults or self.inspect(batch))
 
     def inspect(self, batch: Batch) -> list[Fault]:
@@ -91,10 +91,6 @@ class Judge:
 
 def unreadable(field: str | None, message: str) -> Fault:
     return Fault(UNREADABLE, field, message, "Repair or drop those rows.")
-
-
-def as_batch_of_one(row: Mapping[str, Any]) -> Batch:
-    return _as_batch(row)[0]
 
 
 def _as_batch(row: Mapping[str, Any]) -> tuple[dict[str, Any], list[Fault]]:

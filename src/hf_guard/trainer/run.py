@@ -112,6 +112,11 @@ class Run:
         if wanted := [self.stamp(finding) for finding in findings if self.config.checks(finding.code)]:
             self.agreement.add(wanted)
 
+    def report_once(self, *findings: Finding) -> None:
+        """For what every rank finds alike."""
+        if self.ranks.rank == 0:
+            self.report(*findings)
+
     def stamp(self, finding: Finding) -> Finding:
         return replace(
             finding,

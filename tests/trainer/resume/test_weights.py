@@ -4,7 +4,9 @@ import transformers
 from transformers import ViTConfig, ViTForImageClassification
 
 from faults.resume.stages import SAVING, StopAt, ends_as_if_never_stopped, interrupted, resumes_identically
-from testbed import codes, findings, make_trainer, tiny_bert
+from faults.resume.weights import prefixed, with_adapter
+from hf_guard import GuardConfig
+from testbed import codes, findings, lm_rows, make_trainer, tiny_bert
 
 renames_on_save = pytest.mark.skipif(transformers.__version__ < "5.17", reason="ViT is saved under its live names")
 
@@ -53,3 +55,12 @@ def test_weights_that_a_callback_edits_after_the_load_stay_edited(stage, entry):
     trainer.train(resume_from_checkpoint=str(checkpoint))
     assert codes(trainer) == []
     assert trainer.model.classifier.weight.abs().max() < 0.01
+
+
+def test_ignoring_the_repair_switches_off_the_repair_alone(stage, entry):
+    guard = GuardConfig(ignore=["resume.weights-reloaded"])
+    scene = stage(entry)
+    assert not resumes_identically(scene, prefixed, now={"guard": guard})
+    assert codes(scene.trainers[-1]) == []
+    assert not resumes_identically(scene, with_adapter, rows=lm_rows(), now={"model": with_adapter(1), "guard": guard})
+    assert codes(scene.trainers[-1]) == ["resume.base-changed"]

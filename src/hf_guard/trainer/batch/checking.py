@@ -132,8 +132,7 @@ class BatchCheck(Part):
             self._end_opening()
         if self._first_step:
             self._first_step = False
-            if self.run.ranks.size > 1:
-                self.run.agreement.settle()  # what the user's own loss showed must stop this step too
+            self.run.agreement.settle()  # what the user's own loss showed must stop this step too
 
     def on_prediction_step(self) -> None:
         if self._opening:

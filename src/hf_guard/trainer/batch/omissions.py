@@ -84,11 +84,11 @@ class NeverShifted(_Omission):
         ids, labels = batch.get("input_ids"), batch.get("labels")
         if "labels" in call.kwargs or not (isinstance(ids, Tensor) and isinstance(labels, Tensor)):
             return
-        if ids.shape == labels.shape and ((labels == ids) | (labels == IGNORE_INDEX)).all() and not self.run.ranks.rank:
+        if ids.shape == labels.shape and ((labels == ids) | (labels == IGNORE_INDEX)).all():
             name = type(inner_model(self.run.model)).__name__
             message = describe(
                 "The labels equal input_ids and are never shifted, so the model learns to copy its input.",
                 cause=f"With label smoothing Trainer computes the loss, and it does not know {name} as a causal model.",
             )
             fix = "Set label_smoothing_factor=0, or shift the labels by one token in the collator."
-            self.run.report(Finding(self.codes[0], "warned", message, fix, field="labels"))
+            self.run.report_once(Finding(self.codes[0], "warned", message, fix, field="labels"))

@@ -76,9 +76,9 @@ class SkipTotals(Part):
         if self.run.config.on_bad_batch != "skip":
             return
         skipped, seen = map(sum, zip(*self.run.ranks.exchange((self._skipped, self._seen)), strict=True))
-        if skipped and self.run.ranks.rank == 0:
+        if skipped:
             message = f"{_share(skipped, seen)}, counting each epoch."
-            self.run.report(
+            self.run.report_once(
                 Finding("batch.rows-skipped", "warned", message, "Repair or drop the rows in hf_guard.jsonl.")
             )
 

@@ -18,8 +18,7 @@ _EVEN_BATCHES = (
 
 def _tell_all(run: Run, finding: Finding) -> None:
     """Publish, once and at once, what every rank has just worked out."""
-    if run.ranks.rank == 0:
-        run.report(finding)
+    run.report_once(finding)
     run.agreement.settle()
 
 

@@ -15,12 +15,6 @@ def _on_xla(run: Run) -> bool:
     return run.args.device.type == "xla"
 
 
-def _report_once(run: Run, finding: Finding) -> None:
-    """For what every replica finds alike."""
-    if run.ranks.rank == 0:
-        run.report(finding)
-
-
 class PlainOptimizer(Part):
     codes = ("mesh.fused-optimizer",)
 
@@ -35,8 +29,7 @@ class PlainOptimizer(Part):
 
     def _unfuse(self, optimizer: Any) -> None:
         if _on_xla(self.run) and unfuse(optimizer):
-            _report_once(
-                self.run,
+            self.run.report_once(
                 Finding(
                     self.codes[0],
                     "repaired",
@@ -59,7 +52,7 @@ class PlainKernels(Part):
         if users:
             message = "The model was loaded with Hub kernels, which do not know XLA. They are switched off."
             fix = "Load it with from_pretrained(..., use_kernels=False)."
-            _report_once(self.run, Finding(self.codes[0], "repaired", message, fix, field="use_kernels"))
+            self.run.report_once(Finding(self.codes[0], "repaired", message, fix, field="use_kernels"))
 
 
 class TiedWeights(Part):
@@ -85,7 +78,7 @@ class TiedWeights(Part):
     def _report(self, ties: list[tuple[str, str]], action: Any, what: str) -> None:
         message = f"{what}: {listing((f'{target} and {source}' for target, source in ties), 3)}."
         fix = "Give the outermost model a tie_weights() method that ties them; Trainer calls it after the move."
-        _report_once(self.run, Finding(self.codes[0], action, message, fix, field=ties[0][0]))
+        self.run.report_once(Finding(self.codes[0], action, message, fix, field=ties[0][0]))
 
 
 class SteadyShapes(Part):
@@ -99,7 +92,7 @@ class SteadyShapes(Part):
         # `generate` calls the model with a longer input for each token, which no padding of the batch would change.
         if self._history and "past_key_values" not in call.kwargs and (finding := self._history.add(call.kwargs)):
             self._history = None
-            _report_once(self.run, finding)
+            self.run.report_once(finding)
 
 
 class SingleHostSpmd(Part):

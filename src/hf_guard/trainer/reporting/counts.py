@@ -23,8 +23,7 @@ class Counts(Part):
 
     def on_train_end(self) -> None:
         run = self.run
-        if run.ranks.size > 1:
-            run.agreement.settle()
+        run.agreement.settle()
         if run.ledger.counts and run.ranks.rank == 0:
             kinds = ", ".join(f"{code} ({count:,})" for code, count in run.ledger.counts.most_common())
             skipped = f", {plural(run.skipped_steps, 'step')} skipped" if run.skipped_steps else ""

@@ -23,16 +23,13 @@ def resumed_from(run: Run) -> Checkpoint | None:
     return choosing.checkpoint if choosing else None
 
 
-def report_once(run: Run, findings: Iterable[Finding]) -> None:
-    """For what every rank finds alike. What cannot be repaired stops the run or not, as `on_bad_resume` says."""
-    lenient = run.config.on_bad_resume == "warn"
-    if run.ranks.rank == 0:
-        run.report(*(replace(one, action="warned") if lenient and one.action == "raised" else one for one in findings))
+def report_by_policy(run: Run, findings: Iterable[Finding]) -> None:
+    """What cannot be repaired stops the run or not, as `on_bad_resume` says. Every rank finds it alike."""
+    run.report_once(*as_warnings(findings) if run.config.on_bad_resume == "warn" else findings)
 
 
-def settle(run: Run) -> None:
-    if run.ranks.size > 1:
-        run.agreement.settle()
+def as_warnings(findings: Iterable[Finding]) -> list[Finding]:
+    return [replace(finding, action="warned") if finding.action == "raised" else finding for finding in findings]
 
 
 class Choosing(Part):
@@ -54,7 +51,7 @@ class Choosing(Part):
             wanted = self._choose(Path(self.run.args.output_dir))
         elif isinstance(wanted, str | os.PathLike) and os.path.isdir(wanted):
             self._accept(self._inspect(Path(wanted)))
-        settle(self.run)
+        self.run.agreement.settle()
         return proceed(wanted, *args[1:], **kwargs) if args else proceed(**{**kwargs, "resume_from_checkpoint": wanted})
 
     def on_train_begin(self) -> None:
@@ -66,7 +63,7 @@ class Choosing(Part):
             return
         if folder := run.ranks.exchange(self._locate())[0]:
             self._accept(self._inspect(folder))
-            settle(run)
+            run.agreement.settle()
         else:
             run.cannot_check("the resume (a callback is not told the checkpoint's folder; GuardedTrainer is)")
 
@@ -78,21 +75,21 @@ class Choosing(Part):
             return True
         chosen, passed = choose(map(self._inspect, reversed(folders)))
         if chosen is None and (damaged := [checkpoint for checkpoint in passed if checkpoint.condition == "damaged"]):
-            report_once(run, (finding for checkpoint in damaged for finding in checkpoint.findings))
+            report_by_policy(run, (finding for checkpoint in damaged for finding in checkpoint.findings))
             self.checkpoint = damaged[0]
             return str(damaged[0].path)
         self.passed_over = passed
-        report_once(run, (finding for checkpoint in passed for finding in _passed_over(checkpoint, chosen)))
+        report_by_policy(run, (finding for checkpoint in passed for finding in _passed_over(checkpoint, chosen)))
         if chosen is None:
             message = describe(f"{run_folder} holds no finished checkpoint, so training starts from step 0.")
-            report_once(run, [Finding(NO_CHECKPOINT, "warned", message, "If you expected one, check output_dir.")])
+            run.report_once(Finding(NO_CHECKPOINT, "warned", message, "If you expected one, check output_dir."))
             return None
         self._accept(chosen)
         return str(chosen.path)
 
     def _accept(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        report_once(self.run, (replace(finding, step=checkpoint.step) for finding in checkpoint.findings))
+        report_by_policy(self.run, (replace(finding, step=checkpoint.step) for finding in checkpoint.findings))
 
     def _inspect(self, folder: Path) -> Checkpoint:
         """The worst that a process which saves finds: with `save_on_each_node`, each node has files of its own."""

@@ -13,7 +13,7 @@ from hf_guard.resume.inspection import STATE_MISSING, Checkpoint
 from hf_guard.resume.optimizer_state import named_groups, rearranged
 from hf_guard.trainer.internals import shards_weights, with_loadable_device
 from hf_guard.trainer.part import Part
-from hf_guard.trainer.resume.choosing import report_once, resumed_from
+from hf_guard.trainer.resume.choosing import resumed_from
 from hf_guard.trainer.resume.settings import OVERRIDDEN_BY_CHECKPOINT, current_settings, settings_in_trainer_state
 from hf_guard.trainer.run import Run
 
@@ -63,7 +63,7 @@ class Continuity(Part):
         run = self.run
         self._dataset, self._content = getattr(run.train_dataloader, "dataset", None), []
         if (checkpoint := resumed_from(run)) and run.ranks.rank == 0:
-            report_once(run, [*self._changed(checkpoint), *self._trainable(checkpoint), *self._missing(checkpoint)])
+            run.report(*self._changed(checkpoint), *self._trainable(checkpoint), *self._missing(checkpoint))
         self._rates = None
 
     def _dataset_content(self) -> str | None:

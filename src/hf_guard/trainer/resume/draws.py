@@ -16,7 +16,7 @@ from hf_guard.findings import Finding, describe
 from hf_guard.resume.inspection import Checkpoint
 from hf_guard.resume.streams import RecordingSampler, streams_file
 from hf_guard.trainer.part import Part
-from hf_guard.trainer.resume.choosing import report_once, resumed_from
+from hf_guard.trainer.resume.choosing import resumed_from
 from hf_guard.trainer.run import Run
 
 NOT_IDENTICAL = "resume.not-identical"
@@ -43,7 +43,7 @@ class Draws(Part):
         self._sampler, self._between_steps, self._stream_draws = None, None, None if is_stream else False
         checkpoint = resumed_from(run)
         if checkpoint and checkpoint.manifest and run.ranks.rank == 0 and run.state.global_step < run.state.max_steps:
-            report_once(run, self._obstacles(checkpoint))
+            run.report(*self._obstacles(checkpoint))
         if base is None or is_stream or base.batch_sampler is None or loader.use_stateful_dataloader:
             return
         if not run.state.global_step and run.args.save_strategy == "epoch":

@@ -8,7 +8,7 @@ from typing import Any
 from hf_guard.findings import Finding, describe
 from hf_guard.resume import layout
 from hf_guard.trainer.part import Part
-from hf_guard.trainer.resume.choosing import Choosing, report_once
+from hf_guard.trainer.resume.choosing import Choosing
 from hf_guard.trainer.run import Run
 
 NOTHING_TO_TRAIN = "resume.nothing-to-train"
@@ -27,7 +27,7 @@ class Intent(Part):
         run = self.run
         self._finished = 0 < run.state.max_steps <= run.state.global_step and run.config.checks(NOTHING_TO_TRAIN)
         run.control.should_training_stop |= self._finished
-        report_once(run, self._resumed() if run.state.global_step else self._fresh())
+        run.report_once(*self._resumed() if run.state.global_step else self._fresh())
 
     def around_get_batch_samples(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return ([], None) if self._finished else proceed(*args, **kwargs)

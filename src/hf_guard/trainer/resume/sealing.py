@@ -15,7 +15,7 @@ from hf_guard.resume.manifest import MANIFEST, UNFINISHED, begin_save, seal, sea
 from hf_guard.resume.rotation import rotate, set_aside
 from hf_guard.trainer.internals import run_folder, shards_weights
 from hf_guard.trainer.part import Part
-from hf_guard.trainer.resume.choosing import Choosing, resumed_from, settle
+from hf_guard.trainer.resume.choosing import Choosing, resumed_from
 from hf_guard.trainer.resume.continuity import Continuity
 from hf_guard.trainer.resume.draws import Draws
 from hf_guard.trainer.run import Run
@@ -102,7 +102,7 @@ class Sealing(Part):
             self._store_draws(folder)
             if errors:
                 self._stop(folder, errors[0])
-            settle(run)
+            run.agreement.settle()
             self._finish(folder)
         finally:
             self._errors = self._stamp["step"] = None

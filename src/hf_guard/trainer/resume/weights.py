@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from hf_guard.resume.manifest import Manifest, read_manifest
 from hf_guard.resume.verifying import BASE_CHANGED, NOT_LOADED, RELOADED, verify_weights
 from hf_guard.trainer.internals import shards_weights
 from hf_guard.trainer.part import Part
-from hf_guard.trainer.resume.choosing import report_once, resumed_from, settle
+from hf_guard.trainer.resume.choosing import as_warnings, report_by_policy, resumed_from
 from hf_guard.trainer.run import Run
 
 
@@ -28,13 +27,15 @@ class Weights(Part):
             proceed(*args, **kwargs)
             return
         self._resume_verified = True
-        report_once(self.run, self._load(lambda: proceed(*args, **kwargs), checkpoint.path, checkpoint.manifest))
-        settle(self.run)
+        report_by_policy(self.run, self._load(lambda: proceed(*args, **kwargs), checkpoint.path, checkpoint.manifest))
+        self.run.agreement.settle()
 
     def on_train_begin(self) -> None:
         checkpoint = resumed_from(self.run)
         if checkpoint and not self._resume_verified and self._can_verify():
-            report_once(self.run, self._verify(self.run.model, checkpoint.path, checkpoint.manifest, just_loaded=False))
+            report_by_policy(
+                self.run, self._verify(self.run.model, checkpoint.path, checkpoint.manifest, just_loaded=False)
+            )
         self._resume_verified = self._best_verified = False
 
     def around_load_best_model(self, proceed: Callable[..., Any]) -> None:
@@ -68,13 +69,14 @@ class Weights(Part):
         return self._verify(model, folder, manifest, just_loaded=True)
 
     def _verify(self, model: Any, folder: Path, manifest: Manifest | None, just_loaded: bool) -> list[Finding]:
-        if not folder.is_dir() or not self.run.config.checks(RELOADED):
+        if not folder.is_dir():
             return []
-        return verify_weights(model, folder, (manifest or {}).get("tensors"), just_loaded)
+        prints = (manifest or {}).get("tensors")
+        return verify_weights(model, folder, prints, just_loaded, reload=self.run.config.checks(RELOADED))
 
     def _report_at_end(self, findings: list[Finding]) -> None:
         """An error here would cost the user the model that they are about to save."""
-        report_once(self.run, (replace(one, action="warned") if one.action == "raised" else one for one in findings))
+        self.run.report_once(*as_warnings(findings))
 
     def _can_verify(self) -> bool:
         if engine := shards_weights(self.run.args):

@@ -123,8 +123,7 @@ class BadSteps:
             if self.streak >= run.config.max_bad_steps and finding.action == "skipped":
                 findings.append(self._diverged(finding))
             run.report(*findings)
-        if run.ranks.size > 1:
-            run.agreement.settle()
+        run.agreement.settle()
 
     def _testify(self, step: Step) -> _Testimony:
         run, loss = self._run, step.loss

@@ -139,8 +139,8 @@ class LabelNames(Part):
             names = [name for name in given if name not in self._trained_on and not _USUAL_INPUT.search(name)]
         if not names and self._model_had_loss:
             names = [name for name in given[1:] if not _USUAL_INPUT.search(name)] or given[-1:]
-        if names and not (known and set(known) <= set(given)) and run.ranks.rank == 0:
-            run.report(
+        if names and not (known and set(known) <= set(given)):
+            run.report_once(
                 Finding(
                     self.codes[0],
                     "warned",

@@ -67,8 +67,7 @@ class _LossScale(Part):
             else None,
         )
         fix = f"To do without the repair, {by_hand}." if repaired else f"Use GuardedTrainer, or {by_hand}."
-        if run.ranks.rank == 0:  # the fault is in the code, and the same on every rank
-            run.report(Finding(_CODE, "repaired" if repaired else "warned", message, fix, field="num_items_in_batch"))
+        run.report_once(Finding(_CODE, "repaired" if repaired else "warned", message, fix, field="num_items_in_batch"))
 
 
 class RepairLossScale(_LossScale):
