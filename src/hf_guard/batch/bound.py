@@ -9,13 +9,21 @@ import torch
 from torch import Tensor
 
 _UNSIGNED = {np.dtype(f"int{bits}"): np.dtype(f"uint{bits}") for bits in (32, 64)}
-_largest, _smallest = np.maximum.reduce, np.minimum.reduce
 
 _MOST_SPARED = 8
 _MOST_WIDENINGS = 8
 
 GARBAGE = 2**32
 """No id, position or mask value is this large. A pointer read as an integer is."""
+
+
+def largest(values: np.ndarray) -> Any:
+    """Between two steps the processor's caches are cold, and `max` then runs twice as long as `argmax`."""
+    return values.item(values.argmax())
+
+
+def smallest(values: np.ndarray) -> Any:
+    return values.item(values.argmin())
 
 
 @dataclass(frozen=True)
@@ -74,14 +82,14 @@ class Bound:
         unsigned = _UNSIGNED.get(values.dtype)
         if unsigned and self.low == 0:
             # Read without their sign, negative values are the largest, so one pass tests both ends.
-            top = int(_largest(values.view(unsigned), None))
+            top = largest(values.view(unsigned))
             if top <= self.high:
                 return True
             nearest_negative = top - (1 << 8 * values.itemsize)
-            only_spared = nearest_negative in self.spared and _smallest(values, None) == nearest_negative
-            if only_spared and _largest(values, None) <= self.high:
+            only_spared = nearest_negative in self.spared and smallest(values) == nearest_negative
+            if only_spared and largest(values) <= self.high:
                 return True
-        elif self.low <= _smallest(values, None) and _largest(values, None) <= self.high:
+        elif self.low <= smallest(values) and largest(values) <= self.high:
             return True
         outside = values[(values < self.low) | (values > self.high)]
         return sum(np.count_nonzero(outside == value) for value in self.spared) == outside.size

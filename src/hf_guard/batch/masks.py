@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_guard.batch.bound import largest, smallest
 from hf_guard.batch.fault import Fault
 from hf_guard.batch.fields import Batch, element, first_marked, replaced, rows_of
 from hf_guard.batch.range_faults import GARBAGE_FIX, garbage_headline, is_garbage
@@ -13,12 +14,13 @@ MASKS = ("attention_mask", "decoder_attention_mask")
 
 
 def mask_is_plain(mask: np.ndarray) -> bool:
-    if mask.dtype.kind in "iu" and not 0 <= np.bitwise_or.reduce(mask, None) <= 1:
+    low = smallest(mask)
+    if low < 0 or largest(mask) > 1:
         return False
     # Padding is on one side, so one column usually settles it.
-    if mask.ndim != 2 or np.count_nonzero(mask[:, 0]) == len(mask):
+    if low or mask.ndim != 2 or smallest(mask[:, 0]):
         return True
-    return bool(mask[:, -1].all() or mask.any(1).all())
+    return bool(smallest(mask[:, -1]) or mask.any(1).all())
 
 
 def mask_faults(batch: Batch, name: str, mask: Tensor, usual_meaning: bool) -> list[Fault]:

@@ -1,5 +1,6 @@
 """Asks the model itself whether it takes a batch, by running its stand-in on the host."""
 
+import gc
 import inspect
 import logging
 import warnings
@@ -194,6 +195,9 @@ def _keep_unsaid_warnings(said_before: int) -> None:
 def _without_side_effects() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(streams_kept())
+        if gc.isenabled():  # a stand-in's many short-lived objects would set off passes over the whole process
+            stack.callback(gc.enable)
+            gc.disable()
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         stack.callback(_keep_unsaid_warnings, warning_once.cache_info().currsize)

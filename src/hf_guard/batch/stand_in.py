@@ -18,24 +18,25 @@ MOST_ELEMENTS_HELD = 2**15
 
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "peft", "timm", "accelerate", "trl"}
 _HOOK_TABLES = {name for name in vars(nn.Module()) if "hook" in name and name != "_is_full_backward_hook"}
+_CALLED_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _PATCHES = {"forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl"}
-_PLAIN = (type(None), bool, int, float, str)
+_CODE_PATCHES = ("forward", "_original_forward", "_loss_function")
+_MUTABLE = (set, dict, deque, count)
+_PLAIN = {type(None), bool, int, float, str}
 
 
 def is_library_code(model: nn.Module) -> bool:
     """Whether running the model once more can have no effect that its user might notice."""
-    pending = [model]
+    pending, code = [model], set()
+    patches: list[Any] = []
     while pending:
         module = pending.pop()
         if _is_quantized_linear(module):
             continue
-        if not _from_library(type(module).forward):
-            return False
-        patches = [vars(module).get(name) for name in ("forward", "_original_forward", "_loss_function")]
-        if not all(patch is None or _from_library(patch) for patch in patches):
-            return False
-        pending.extend(module.children())
-    return True
+        code.add(type(module).forward)
+        patches += [vars(module)[name] for name in _CODE_PATCHES if vars(module).get(name) is not None]
+        pending += [child for child in module._modules.values() if child is not None]
+    return all(map(_from_library, (*code, *patches)))
 
 
 def _from_library(function: Any) -> bool:
@@ -57,6 +58,7 @@ class StandIn:
         self._exact_dtypes, self._training = exact_dtypes, training
         self._copies: dict[int, Any] = {}
         self._configs: dict[int, Any] = {}
+        self._idle_tables: dict[str, Any] = {name: OrderedDict() for name in _HOOK_TABLES}
         self._constant = cache(lambda shape, dtype: torch.full(shape, FILLER, dtype=dtype, device="cpu"))
         self.model: nn.Module = self._copy(model)
 
@@ -65,7 +67,7 @@ class StandIn:
         return torch.float32 if not self._exact_dtypes and dtype in (torch.float16, torch.bfloat16) else dtype
 
     def _copy(self, value: Any) -> Any:
-        if isinstance(value, _PLAIN):
+        if type(value) in _PLAIN:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
@@ -88,7 +90,7 @@ class StandIn:
             return self._config(value)
         if isinstance(value, torch.Generator):
             return torch.Generator()
-        if isinstance(value, set | dict | deque | count):
+        if isinstance(value, _MUTABLE):
             return copy.copy(value)
         if type(value).__module__.startswith("numpy.random") or type(value).__module__ == "random":
             return copy.deepcopy(value)
@@ -106,15 +108,16 @@ class StandIn:
             self._copies[-id(module)] = module  # keeps its id from being used again
         self._copies[id(module)] = twin = object.__new__(type(module))
         own = vars(twin)
+        own.update(self._idle_tables)
         for key, value in state.items():
             if key in _HOOK_TABLES:
-                own[key] = _output_recorders(value)
+                if value or key in _CALLED_HOOKS:
+                    own[key] = _output_recorders(value)
             elif key in ("_parameters", "_buffers", "_modules"):
-                own[key] = {child: self._copy(item) for child, item in dict.items(value)}
+                own[key] = {child: self._copy(item) for child, item in dict.items(value)} if value else {}
             elif key not in _PATCHES:
-                own[key] = self._copy(value)
+                own[key] = False if value is True and key in CHECKPOINTING_SWITCHES else self._copy(value)
         own["training"] = self._training
-        own.update({switch: False for switch in CHECKPOINTING_SWITCHES if own.get(switch) is True})
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:

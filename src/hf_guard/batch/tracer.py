@@ -67,8 +67,15 @@ class Tracer:
         self._axis_sizes: set[int] = set()
 
     @cached_property
-    def _names(self) -> dict[int, str]:
-        return {id(tensor): name for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers())}
+    def _modules(self) -> dict[str, nn.Module]:
+        return dict(self._model.named_modules())
+
+    def _name_of(self, table: Tensor | None) -> str | None:
+        for path, module in self._modules.items() if table is not None else ():
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is table:
+                    return f"{path}.{name}".lstrip(".")
+        return None
 
     def follow(self, field: str, tensor: Tensor) -> bool:
         self._axis_sizes.update(tensor.shape if not is_label(field) else ())
@@ -83,23 +90,19 @@ class Tracer:
     def observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
         """Carry out one torch function through `run(func, args, kwargs)`."""
         follows = self.origins.follows
-        if "index" in kwargs and func.__name__ in ("gather", "index_select"):
+        name = func.__name__
+        if "index" in kwargs and name in ("gather", "index_select"):
             kwargs = dict(kwargs)
-            args = (*args, *(kwargs.pop(name) for name in ("dim", "index") if name in kwargs))
-        if (
-            func.__name__ == "__getitem__"
-            and type(args[1]) is tuple
-            and args[1][1:]
-            and all(map(_is_whole, args[1][1:]))
-        ):
+            args = (*args, *(kwargs.pop(key) for key in ("dim", "index") if key in kwargs))
+        if name == "__getitem__" and type(args[1]) is tuple and args[1][1:] and all(map(_is_whole, args[1][1:])):
             args = (args[0], args[1][0]) if isinstance(args[1][0], Tensor) else args  # table[ids, :]
         parts = args[0] if args and type(args[0]) in (list, tuple) else args
         if not any(map(follows, parts)):
             return run(func, args, kwargs)
         with suppress(*_ODD_CALL):
-            if (use := use_in(func.__name__, args, kwargs)) and use.size and follows(args[use.argument]):
+            if (use := use_in(name, args, kwargs)) and use.size and follows(args[use.argument]):
                 args = (*args[: use.argument], self._checked(args[use.argument], use), *args[use.argument + 1 :])
-            elif func.__name__ in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss") and follows(args[1]):
+            elif name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss") and follows(args[1]):
                 self._compare_shapes(args[0], args[1])
         result = run(func, args, kwargs)
         with suppress(*_ODD_CALL):
@@ -130,10 +133,10 @@ class Tracer:
         return indices.masked_fill(bad.to(indices.device), 0) if bad.any() else indices
 
     def _bound(self, source: Source, use: Use, places: Tensor, lane: Lane | None) -> Bound:
-        owner = self._names.get(id(use.table))
+        owner = self._name_of(use.table)
         kind = "classes" if use.kind == "table" and not owner and is_label(source.field) else use.kind
         if kind == "classes":
-            owner = head_with(self._model, use.size)
+            owner = _head_with(self._modules, use.size)
         # The classes of a multiple-choice or pointer loss follow the batch's shape, not the weights.
         fixed = kind == "probability" or (owner is not None and (kind == "table" or self._is_head(owner, use.size)))
         shape = source.values.shape
@@ -152,7 +155,7 @@ class Tracer:
         )
 
     def _is_head(self, name: str, size: int) -> bool:
-        layers = [each for each, module in self._model.named_modules() if "out_features" in vars(module)]
+        layers = [each for each, module in self._modules.items() if "out_features" in vars(module)]
         return size not in self._axis_sizes or any(f"{last}.".startswith(f"{name}.") for last in layers[-1:])
 
 
@@ -178,10 +181,10 @@ def _lanes(source: Source, places: Tensor, offsets: Tensor) -> Iterator[tuple[La
             return
 
 
-def head_with(model: nn.Module, outputs: int) -> str | None:
+def _head_with(modules: dict[str, nn.Module], outputs: int) -> str | None:
     """The name of the model's last layer with this many outputs."""
     found = None
-    for name, module in model.named_modules():
+    for name, module in modules.items():
         if outputs in (vars(module).get("out_features"), vars(module).get("out_channels")):
             found = name if found is None or not name.startswith(f"{found}.") else found
     return found

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 IGNORE_INDEX = -100
+_PLAIN = {type(None), bool, int, float, str}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return tensors_in(list(value.values())) if isinstance(value, Mapping) else []
+    found: list[Tensor] = []
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        if type(item) in _PLAIN:
+            continue
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, Mapping)):
+            found += tensors_in(list(item.values()) if isinstance(item, Mapping) else item)
+    return found
 
 
 def dtype_name(dtype: torch.dtype) -> str:

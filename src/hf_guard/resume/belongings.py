@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
@@ -48,14 +49,14 @@ class _Place(NamedTuple):
     def item(self, key: object) -> "_Place":
         inner = self._replace(path=f"{self.path}[{key!r}]", depth=self.depth + 1)
         if isinstance(key, str):
-            return inner._replace(name=key, exempt=self.exempt or bool(_ON_PURPOSE.search(key)))
+            return inner._replace(name=key, exempt=self.exempt or _says_on_purpose(key))
         return inner
 
     def member(self, owner: Any, name: str) -> "_Place":
         listed = getattr(owner, "__dict__", {}).get(EXEMPTION) or getattr(type(owner), EXEMPTION, ())
-        exempt = self.exempt or name in ((listed,) if isinstance(listed, str) else listed)
+        exempt = self.exempt or name in ((listed,) if isinstance(listed, str) else listed) or _says_on_purpose(name)
         path = f"{self.path}.{name}" if self.path else name
-        return _Place(path, self.home, owner, name, name, exempt or bool(_ON_PURPOSE.search(name)), self.depth + 1)
+        return _Place(path, self.home, owner, name, name, exempt, self.depth + 1)
 
 
 class Walk:
@@ -82,13 +83,13 @@ class Walk:
             return self.replaced[id(value)][1]
         if isinstance(value, torch.Tensor):
             return self._tensor(value, place)
-        if isinstance(value, torch.device | str):
+        if isinstance(value, (torch.device, str)):
             return self._device(value, place)
         if id(value) in self._seen or place.depth > _DEEPEST:
             return value
         self._seen[id(value)] = value
         if isinstance(value, nn.Module):
-            self._module(value, place._replace(home=self._homes.of(value, place.home), depth=0))
+            self._module(value, _Place(place.path, self._homes.of(value, place.home), exempt=place.exempt))
         elif isinstance(value, dict | MutableMapping):
             self._items(value, list(value.items()), place)
         elif isinstance(value, list | deque):
@@ -117,7 +118,7 @@ class Walk:
                 self._value(child, place.member(module, name))
 
     def _attributes(self, owner: Any, place: _Place, but: frozenset[str] = frozenset()) -> None:
-        members = dict(getattr(owner, "__dict__", {}))
+        members = {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in but}
         if hasattr(type(owner), "__slots__"):
             for base in type(owner).__mro__:
                 for name, slot in vars(base).items():
@@ -125,7 +126,7 @@ class Walk:
                         with suppress(AttributeError):
                             members[name] = slot.__get__(owner)
         for name, value in members.items():
-            if name not in but and _may_hold_a_stray(value):
+            if _may_hold_a_stray(value):
                 new = self._value(value, place.member(owner, name))
                 if new is not value and name in getattr(owner, "__dict__", ()):
                     vars(owner)[name] = new
@@ -177,9 +178,16 @@ class Walk:
         return new
 
 
+@lru_cache(maxsize=1024)
+def _says_on_purpose(name: str) -> bool:
+    return bool(_ON_PURPOSE.search(name))
+
+
 def _may_hold_a_stray(value: Any) -> bool:
     return type(value) not in _PLAIN and (not isinstance(value, str) or bool(_DEVICE_TEXT.fullmatch(value)))
 
 
 def _is_away(device: torch.device, home: Home) -> bool:
-    return bool(home) and device.type != "meta" and not any(same_device(device, right) for right in home)
+    if not home or device in home:
+        return False
+    return device.type != "meta" and not any(same_device(device, right) for right in home)

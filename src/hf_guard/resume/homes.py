@@ -9,6 +9,9 @@ Home = tuple[torch.device, ...]
 """The devices that are right for a module's belongings. What is on none of them goes to the first."""
 
 
+_META = torch.device("meta")
+
+
 def same_device(first: torch.device, second: torch.device) -> bool:
     if first.type != second.type:
         return False
@@ -44,7 +47,7 @@ class Homes:
         self._in_use: dict[int, Home] = {}
         self._given = device is not None
         in_use = self._devices_under(model)
-        main = device or main_device(model)
+        main = device or (in_use[0] if len(in_use) == 1 else main_device(model))
         accelerators = [used for used in in_use if used.type != "cpu"]
         by_hand = not self._given and (len(accelerators) > 1 or bool(accelerators and main not in accelerators))
         self.spread = by_hand or is_mapped(model)
@@ -56,7 +59,9 @@ class Homes:
         own = self._devices_under(module)
         if self.spread:
             return own or around
-        on_accelerators = own and all(device.type != "cpu" for device in own)  # such as a teacher on a second GPU
+        on_accelerators = (
+            own and own != around and all(device.type != "cpu" for device in own)
+        )  # such as a teacher on a second GPU
         return own if on_accelerators and not self._given else around
 
     def _devices_under(self, module: nn.Module) -> Home:
@@ -67,5 +72,5 @@ class Homes:
             devices += [weight.device for weight in module._parameters.values() if weight is not None]
             for child in module._modules.values():
                 devices += self._devices_under(child) if child is not None else ()
-            self._in_use[id(module)] = tuple(dict.fromkeys(device for device in devices if device.type != "meta"))
+            self._in_use[id(module)] = tuple([device for device in dict.fromkeys(devices) if device != _META])
         return self._in_use[id(module)]

@@ -24,7 +24,7 @@ def stored(tensor: Tensor) -> Tensor:
     """The values that this process holds: a sparse tensor's entries, or a distributed tensor's shard."""
     if tensor.is_sparse:
         return tensor._values()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if hasattr(type(tensor), "to_local") else tensor  # type: ignore[attr-defined]
 
 
 def readable(tensor: Tensor) -> bool:

@@ -12,11 +12,11 @@ from hf_guard.trainer.part import Part
 from hf_guard.trainer.run import Run
 
 
-def _passed_on(event: str, *payload: str) -> Callable[..., None]:
+def _passed_on(event: str, payload: str | None = None) -> Callable[..., None]:
     def method(self: "_Guards", args: Any, state: Any, control: Any, **handed: Any) -> None:
         # A callback that was added after construction never saw `on_init_end`.
         if run := self._run or self._start(args, state, control, handed):
-            run.handle(event, args, state, control, handed, *[handed.get(name) for name in payload])
+            run.handle(event, args, state, control, handed, (handed.get(payload),) if payload else ())
 
     method.__name__ = event
     return method
@@ -56,7 +56,7 @@ class _Guards(TrainerCallback):
         if not self._closed and switched_on():
             self._ledger.forget_repeats()
             self._run = Run(self.config, self._ledger, dict.fromkeys((*self._parts, *reporting.PARTS)), trainer)
-            self._run.handle("on_init_end", args, state, control, handed)
+            self._run.handle("on_init_end", args, state, control, handed, ())
         return self._run
 
     def on_init_end(self, args: Any, state: Any, control: Any, guarded_trainer: Any = None, **handed: Any) -> None:

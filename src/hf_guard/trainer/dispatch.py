@@ -12,55 +12,41 @@ from hf_guard.trainer.part import Part
 AnyPart = TypeVar("AnyPart", bound=Part)
 
 
-class Dispatcher:
-    def __init__(self, report: Callable[[Finding], None]) -> None:
-        self._report = report
-        self._parts: list[Part] = []
+class Audience:
+    """Some parts, in order, and the ways to call them."""
+
+    def __init__(self, on_error: Callable[[Part, Exception], None]) -> None:
+        self.members: list[Part] = []
+        self._on_error = on_error
         self._listeners: dict[str, list[tuple[Part, Callable[..., Any]]]] = {}
-        self._found: dict[type, Part | None] = {}
 
     def replace(self, parts: Iterable[Part]) -> None:
-        self._parts = list(parts)
-        self._listeners, self._found = {}, {}
-
-    def find(self, kind: type[AnyPart]) -> AnyPart | None:
-        """The part of this class, unless it is switched off."""
-        if kind not in self._found:
-            self._found[kind] = next((part for part in self._parts if isinstance(part, kind)), None)
-        return self._found[kind]  # type: ignore[return-value]
-
-    def listeners(self, name: str) -> list[tuple[Part, Callable[..., Any]]]:
-        if name not in self._listeners:
-            self._listeners[name] = [(part, getattr(part, name)) for part in self._parts if hasattr(part, name)]
-        return self._listeners[name]
+        self.members, self._listeners = list(parts), {}
 
     def emit(self, event: str, *args: Any) -> Any:
         """Call every part that listens, until one gives an answer."""
-        for part, method in self.listeners(event):
+        listeners = self._listeners.get(event)
+        for part, method in self._find_listeners(event) if listeners is None else listeners:
             try:
                 if (answer := method(*args)) is not None:
                     return answer
             except GuardError:
                 raise
             except Exception as error:
-                self._switch_off(part, error)
+                self._on_error(part, error)
         return None
 
-    def around(self, name: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call `proceed` inside each part's wrapper of that name, the first part outermost."""
-        for part, method in reversed(self.listeners(name)):
+    def around(self, name: str, proceed: Callable[..., Any]) -> Callable[..., Any]:
+        """`proceed` inside each part's wrapper of that name, the first part outermost."""
+        listeners = self._listeners.get(name)
+        for part, method in reversed(self._find_listeners(name) if listeners is None else listeners):
             proceed = partial(self._wrapped, part, method, proceed)
-        return proceed(*args, **kwargs)
+        return proceed
 
-    @contextmanager
-    def shield(self, part: Part) -> Iterator[None]:
-        """For code of a part that something else calls, such as a torch hook."""
-        try:
-            yield
-        except GuardError:
-            raise
-        except Exception as error:
-            self._switch_off(part, error)
+    def _find_listeners(self, name: str) -> list[tuple[Part, Callable[..., Any]]]:
+        known = self._listeners  # XLA's loader calls from a thread of its own, while the members may change
+        known[name] = [(part, getattr(part, name)) for part in self.members if hasattr(part, name)]
+        return known[name]
 
     def _wrapped(
         self, part: Part, method: Callable[..., Any], proceed: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -81,19 +67,57 @@ class Dispatcher:
         except Exception as error:
             if isinstance(error, GuardError) or error in errors:
                 raise
-            self._switch_off(part, error)
+            self._on_error(part, error)
             if errors:
                 raise errors[-1] from None
         finally:
             errors.clear()  # an error's traceback holds this frame, and with it the batch's activations
         return results[-1] if results else proceed(*args, **kwargs)
 
+
+class Dispatcher(Audience):
+    """All the parts of a run that have not failed."""
+
+    def __init__(self, report: Callable[[Finding], None]) -> None:
+        super().__init__(self._switch_off)
+        self.awake = Audience(self._switch_off)
+        """Those that have work in a training step. Even an idle call would show in the time of a short one."""
+        self._report = report
+        self._found: dict[type, Part | None] = {}
+
+    def replace(self, parts: Iterable[Part]) -> None:
+        super().replace(parts)
+        self.awake.replace(part for part in self.members if part in self.awake.members)
+        self._found = {}
+
+    def rest(self, part: Part) -> None:
+        self.awake.replace(other for other in self.awake.members if other is not part)
+
+    def wake(self, *parts: Part) -> None:
+        self.awake.replace(part for part in self.members if part in parts or part in self.awake.members)
+
+    def find(self, kind: type[AnyPart]) -> AnyPart | None:
+        """The part of this class, unless it is switched off."""
+        if kind not in self._found:
+            self._found[kind] = next((part for part in self.members if isinstance(part, kind)), None)
+        return self._found[kind]  # type: ignore[return-value]
+
+    @contextmanager
+    def shield(self, part: Part) -> Iterator[None]:
+        """For code of a part that something else calls, such as a torch hook."""
+        try:
+            yield
+        except GuardError:
+            raise
+        except Exception as error:
+            self._switch_off(part, error)
+
     def _switch_off(self, part: Part, error: Exception) -> None:
         if strict():
             raise error
-        if part not in self._parts:
+        if part not in self.members:
             return
-        self.replace(other for other in self._parts if other is not part)
+        self.replace(other for other in self.members if other is not part)
         if close := getattr(part, "close", None):
             with suppress(Exception):
                 close()

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakMethod
+from weakref import ref
 
 import torch
 from torch import nn
@@ -48,13 +48,13 @@ class Hooks:
                 vars(table).clear()
 
 
-def _detached(method: Callable[..., Any]) -> Callable[..., Any]:
-    reference = WeakMethod(method)
+def _detached(method: Any) -> Callable[..., Any]:
+    reference, function = ref(method.__self__), method.__func__
 
     @torch.compiler.disable
     def hook(*args: Any) -> Any:
-        alive = reference()
-        return alive(*args) if alive else None
+        owner = reference()
+        return None if owner is None else function(owner, *args)
 
     return hook
 

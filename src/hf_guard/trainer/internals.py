@@ -41,6 +41,15 @@ PRIVATE_METHODS = (
 )
 
 
+IN_EVERY_STEP = (
+    "get_batch_samples",
+    "_get_num_items_in_batch",
+    "training_step",
+    "_get_grad_norm",
+    "_maybe_log_save_evaluate",
+)
+
+
 def run_folder(trainer: Any, trial: Any) -> str:
     """Where checkpoints go: the output folder, or a trial's own folder in it."""
     return str(trainer._get_output_dir(trial=trial))

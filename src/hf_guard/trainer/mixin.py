@@ -10,7 +10,7 @@ from transformers import Seq2SeqTrainer, Trainer
 from hf_guard.config import GuardConfig
 from hf_guard.findings import Finding
 from hf_guard.trainer.callbacks import GuardCallback
-from hf_guard.trainer.internals import PRIVATE_METHODS, PUBLIC_METHODS
+from hf_guard.trainer.internals import IN_EVERY_STEP, PRIVATE_METHODS, PUBLIC_METHODS
 
 # Inside `find_executable_batch_size`, so that `auto_find_batch_size` sees the explained error and can try again.
 _LOOPS = ("train", "_inner_training_loop", "evaluation_loop")
@@ -72,7 +72,7 @@ def _with_trainers_signature(trainers_init: Callable[..., None]) -> Callable[...
 
 def _override(name: str) -> Callable[..., Any]:
     wrapper_name = f"around_{name.lstrip('_')}"
-    is_loop = name in _LOOPS
+    is_loop, in_every_step = name in _LOOPS, name in IN_EVERY_STEP
 
     @wraps(getattr(Trainer, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,10 +80,11 @@ def _override(name: str) -> Callable[..., Any]:
         run = self.guard and self.guard._run
         if not run:
             return proceed(*args, **kwargs)
+        guarded = (run.parts.awake if in_every_step else run.parts).around(wrapper_name, proceed)
         if not is_loop:
-            return run.parts.around(wrapper_name, proceed, *args, **kwargs)
+            return guarded(*args, **kwargs)
         try:
-            return run.parts.around(wrapper_name, proceed, *args, **kwargs)
+            return guarded(*args, **kwargs)
         except BaseException as error:
             explained = run.explain(error)
             run.leave_loop()

@@ -41,3 +41,10 @@ class Part:
 
     def __init__(self, run: "Run") -> None:
         self.run = run
+
+    def rest(self) -> None:
+        """Get none of the calls that come with each training step, until `wake` or the next `train()`."""
+        self.run.parts.rest(self)
+
+    def wake(self) -> None:
+        self.run.parts.wake(self)

@@ -1,29 +1,24 @@
 """What the parts share while they guard one Trainer."""
 
 import logging
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
 import torch
-from accelerate.state import GradientState
-from torch import nn
 
 from hf_guard.config import GuardConfig
 from hf_guard.findings import Finding, GuardError, Ledger
 from hf_guard.mesh.ranks import Ranks, connect
 from hf_guard.trainer.agreement import Agreement
 from hf_guard.trainer.announce import Announcer, say
+from hf_guard.trainer.calls import ModelCalls
 from hf_guard.trainer.dispatch import Dispatcher
-from hf_guard.trainer.hooks import Hooks
-from hf_guard.trainer.part import Forward, Part
+from hf_guard.trainer.part import Part
 
 _LOOP_ENDS = ("on_train_end", "on_evaluate", "on_predict")
-_abandoned_loaders: WeakSet[Any] = WeakSet()
-"""Trainer leaves a training loader before its end, so accelerate goes on calling it the active one."""
+_IN_EVERY_STEP = {"on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end"}
 
 
 class Run:
@@ -55,10 +50,8 @@ class Run:
         self.unchecked: list[str] = []
 
         self._unchecked_said = 0
-        self._unclaimed: Forward | None = None
-        self._claiming = False
-        self._hooks: Hooks | None = None
-        self._gradient_state = GradientState()
+        self._epoch_is_new = False
+        self._calls = ModelCalls(self)
         self._announcer = Announcer(ledger)
         self.agreement = Agreement(self)
         self.parts = Dispatcher(self.report)
@@ -87,10 +80,7 @@ class Run:
     @property
     def active_loader(self) -> Any:
         """The loader that accelerate is iterating, if any."""
-        if self._claiming:
-            loader = self.handed.get("eval_dataloader")
-            return getattr(loader, "dataloader", loader)
-        return self._gradient_state.active_dataloader
+        return self._calls.active_loader
 
     @property
     def step(self) -> int:
@@ -100,12 +90,7 @@ class Run:
     @property
     def evaluating(self) -> bool:
         """Whether a call of the model at this moment belongs to `evaluate()` or `predict()`."""
-        if self._claiming:
-            return True
-        if self.in_step or self.model.training or torch.is_grad_enabled():
-            return False
-        loader = self.active_loader
-        return loader is not None and (self.in_train or loader not in _abandoned_loaders)
+        return self._calls.evaluating
 
     def report(self, *findings: Finding) -> None:
         """Hand in findings. One that is `raised` stops the run: at once in one process, else when the ranks agree."""
@@ -153,35 +138,37 @@ class Run:
         if what not in self.unchecked:
             self.unchecked.append(what)
 
-    def handle(self, event: str, args: Any, state: Any, control: Any, handed: dict[str, Any], *payload: Any) -> None:
+    def handle(
+        self, event: str, args: Any, state: Any, control: Any, handed: dict[str, Any], payload: tuple[Any, ...]
+    ) -> None:
         self.args, self.state, self.control, self.handed = args, state, control, handed
         if handed["model"] is not self.model:
-            self._watch(handed["model"])
+            self.model = handed["model"]
+            self._calls.watch(self.model)
+        in_every_step = event in _IN_EVERY_STEP
         if event == "on_step_begin":
             self.in_step = True
+            if self._epoch_is_new:
+                self._epoch_is_new = False
+                self._calls.rule_out_active_loader()
         elif event == "on_step_end":
             self.in_step = False
-        elif event == "on_train_begin":
-            self.leave_loop()
-            self.in_train = True
-        elif event == "on_prediction_step" and self._unclaimed:
-            self._claim(self._unclaimed)
+        elif not in_every_step:
+            self._enter(event)
 
         together = event != "on_init_end" and self.ranks.size > 1
         if together:
             self.agreement.before(event)
-        self.parts.emit(event, *payload)
+        (self.parts.awake if in_every_step else self.parts).emit(event, *payload)
         if together:
             self.agreement.after(event)
 
-        if event == "on_pre_optimizer_step":
+        if event == "on_pre_optimizer_step" and (self.step_discarded or self.device_veto is not None):
             self._enforce_vetoes()
         elif event == "on_step_end":
             self._forget_step()
         elif event == "on_train_end":
             self.in_train = False
-        if event in ("on_init_end", "on_step_begin") and (loader := self.active_loader) is not None:
-            _abandoned_loaders.add(loader)
         if len(self.unchecked) > self._unchecked_said and (event == "on_step_end" or event in _LOOP_ENDS):
             self._say_unchecked()
 
@@ -193,8 +180,19 @@ class Run:
     def close(self) -> None:
         self.parts.emit("close")
         self.parts.replace(())
-        if self._hooks:
-            self._hooks.remove()
+        self._calls.close()
+
+    def _enter(self, event: str) -> None:
+        if event == "on_init_end":
+            self._calls.rule_out_active_loader()
+        elif event == "on_train_begin":
+            self.leave_loop()
+            self.in_train = True
+            self.parts.wake(*self.parts.members)
+        elif event == "on_epoch_begin":
+            self._epoch_is_new = True
+        elif event == "on_prediction_step":
+            self._calls.claim_latest()
 
     def _forget_step(self) -> None:
         self.step_rows, self.step_discarded, self.device_veto = [], False, None
@@ -217,39 +215,3 @@ class Run:
             level = logging.INFO if self._unchecked_said else logging.WARNING
             say(f"hf_guard does not check: {'; '.join(news)}.", level)
         self._unchecked_said = len(self.unchecked)
-
-    def _watch(self, model: nn.Module) -> None:
-        if self._hooks:
-            self._hooks.remove()
-        self.model = model
-        self._hooks = Hooks(model, self._before_forward, self._after_forward)
-
-    def _before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, self._unclaimed = Forward(module, args, kwargs), None
-        if not (self.in_step or self.evaluating):
-            if not module.training and self.args.device.type == "xla":
-                self._unclaimed = call
-            return None
-        self.parts.emit("before_forward", call)
-        return call.args, call.kwargs
-
-    def _claim(self, call: Forward) -> None:
-        """XLA's loader runs ahead and may have ended, so only the event after a call shows that it was Trainer's."""
-        self._unclaimed, self._claiming = None, True
-        try:
-            self.parts.emit("before_forward", call)
-        finally:
-            self._claiming = False
-
-    def _after_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> Any:
-        if not (self.in_step or self.evaluating):
-            return None
-        if output is None and (error := sys.exc_info()[1]):
-            # torch lets no hook replace the error, so a callback alone can only speak beside it.
-            if self.trainer is None and (explained := self.explain(error)):
-                say(str(explained), logging.ERROR)
-                error.__notes__ = [*getattr(error, "__notes__", ()), str(explained)]
-            return None
-        call = Forward(module, args, kwargs, output)
-        self.parts.emit("after_forward", call)
-        return call.output

@@ -62,5 +62,6 @@ def test_ignoring_the_repair_switches_off_the_repair_alone(stage, entry):
     scene = stage(entry)
     assert not resumes_identically(scene, prefixed, now={"guard": guard})
     assert codes(scene.trainers[-1]) == []
+    scene.folder /= "adapter"
     assert not resumes_identically(scene, with_adapter, rows=lm_rows(), now={"model": with_adapter(1), "guard": guard})
     assert codes(scene.trainers[-1]) == ["resume.base-changed"]

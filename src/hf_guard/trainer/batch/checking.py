@@ -185,7 +185,7 @@ class BatchCheck(Part):
         run = self.run
         if ticket.void or ticket.rank is not None or run.args.device.type == "xla" or run.args.n_gpu > 1:
             return False
-        compiled = (hasattr(each, "_orig_mod") or each._compiled_call_impl for each in run.model.modules())
+        compiled = ("_orig_mod" in each._modules or each._compiled_call_impl for each in run.model.modules())
         return not run.args.torch_compile and not any(compiled)
 
     def _learn_route(self, ticket: Ticket, passed: dict[str, Any]) -> None:

@@ -33,7 +33,7 @@ class DirectCheck(Part):
         self._loader_id = 0
         self._waiting: list[Finding] = []
         self._ticket: Ticket | None = None
-        self._watched = False
+        self._watched = self._needed_in_steps = False
 
     def on_init_end(self) -> None:
         """`generate` goes round the outermost model: to an encoder, or to the model inside a PEFT wrapper."""
@@ -60,6 +60,7 @@ class DirectCheck(Part):
             return
         if (check := run.parts.find(BatchCheck)) is None:
             return
+        self._needed_in_steps |= run.in_step
         if run.in_step and run.args.device.type != "cpu":
             run.cannot_check("training batches (they cannot be seen before they are on the device)")
             return
@@ -98,7 +99,10 @@ class DirectCheck(Part):
             self._checked.clear()
             self._release()
 
-    on_pre_optimizer_step = on_substep_end
+    def on_pre_optimizer_step(self) -> None:
+        self.on_substep_end()
+        if not self._needed_in_steps:
+            self.rest()
 
     def on_log(self, logs: dict[str, Any]) -> None:
         prefix = next((key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), None)

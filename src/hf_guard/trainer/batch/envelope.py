@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
+import torch
 from accelerate.utils import send_to_device
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -48,14 +49,16 @@ class _Envelope(MutableMapping[str, Any]):
     address: int
     contents: Contents
     opened: Any
+    receiver: Receiver | None = None
 
     def __new__(cls, fields: Mapping[str, Any]) -> Any:
         return cls.batch_type(fields)  # accelerate rebuilds a mapping as `type(mapping)({...})`
 
     def open(self) -> Any:
         if self.opened is None:
-            if receiver := _receivers.get(self.address):
-                self.opened = receiver.receive(self.contents)
+            self.receiver = _receivers.get(self.address)
+            if self.receiver:
+                self.opened = self.receiver.receive(self.contents)
             elif self.contents.error:
                 raise self.contents.error
             else:
@@ -63,9 +66,9 @@ class _Envelope(MutableMapping[str, Any]):
         return self.opened
 
     def to(self, device: Any, non_blocking: bool = False) -> Any:
-        batch = send_to_device(self.open(), device, non_blocking=non_blocking)
-        if receiver := _receivers.get(self.address):
-            receiver.delivered(batch)
+        batch = _sent(self.open(), device, non_blocking)
+        if self.receiver:
+            self.receiver.delivered(batch)
         return batch
 
     def __getitem__(self, name: str) -> Any:
@@ -94,6 +97,18 @@ class _Envelope(MutableMapping[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return enclose, (self.address, self.contents)
+
+
+def _sent(batch: Any, device: Any, non_blocking: bool) -> Any:
+    """accelerate's `send_to_device`, without its tests of each value's type where that is plain."""
+    if type(batch) is not dict or type(device) is not torch.device:
+        return send_to_device(batch, device, non_blocking=non_blocking)
+    return {
+        name: value.to(device, non_blocking=non_blocking)
+        if type(value) is torch.Tensor
+        else send_to_device(value, device, non_blocking=non_blocking)
+        for name, value in batch.items()
+    }
 
 
 @cache

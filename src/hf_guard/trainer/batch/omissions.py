@@ -67,7 +67,6 @@ class NeverShifted(_Omission):
     """Trainer's label smoothing shifts the labels only for the class names in transformers' own causal list."""
 
     codes = ("batch.never-shifted",)
-    _due = False
 
     def on_train_begin(self) -> None:
         run, model = self.run, inner_model(self.run.model)
@@ -75,12 +74,14 @@ class NeverShifted(_Omission):
         descends = any(kind.__name__ in causal for kind in type(model).__mro__)
         unlisted = type(model).__name__ not in causal and (descends or type(model).__name__.endswith("ForCausalLM"))
         own_loss = getattr(run.trainer, "compute_loss_func", None)
-        self._due = run.args.label_smoothing_factor > 0 and unlisted and not own_loss
+        if not (run.args.label_smoothing_factor > 0 and unlisted and not own_loss):
+            self.rest()
 
     def after_forward(self, call: Forward) -> None:
-        if not (self._due and self.run.in_step):
+        if not self.run.in_step:
             return
-        self._due, batch = False, self._batch or {}
+        self.rest()
+        batch = self._batch or {}
         ids, labels = batch.get("input_ids"), batch.get("labels")
         if "labels" in call.kwargs or not (isinstance(ids, Tensor) and isinstance(labels, Tensor)):
             return

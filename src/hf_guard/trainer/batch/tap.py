@@ -112,7 +112,7 @@ class _Collator:
             except Exception as raised:
                 error = raised
             else:
-                if not isinstance(batch, Mapping):
+                if type(batch) is not dict and not isinstance(batch, Mapping):
                     return batch
                 size = len(rows) if rows is not None else len(items) if isinstance(items, list) else 0
                 return enclose(self._address, Contents(batch, rows, size))

@@ -29,7 +29,8 @@ class LabelSurvey(Part):
                     self._targets.count(ticket.batch)
 
     def on_step_end(self) -> None:
-        if self._targets and self._targets.has_seen_enough:
+        if self._targets is None or self._targets.has_seen_enough:
+            self.rest()
             self.on_train_end()
 
     def on_train_end(self) -> None:
@@ -50,6 +51,8 @@ class SkipTotals(Part):
         self._due = []
         self._seen = self._skipped = 0
         self._steps = self.run.state.max_steps - self.run.state.global_step
+        if self.run.config.on_bad_batch != "skip":
+            self.rest()
 
     def on_batches_due(self, tickets: list[Ticket]) -> None:
         if self.run.in_step and self.run.config.on_bad_batch == "skip":

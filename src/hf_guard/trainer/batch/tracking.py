@@ -135,10 +135,14 @@ class RowTracking(Part):
     def on_step_begin(self) -> None:
         run = self.run
         self._window = self._feed.take(run.args.gradient_accumulation_steps) if self._feed else []
-        tickets = [ticket for group in self._window for ticket in group]
-        run.step_rows = [row for ticket in tickets if not ticket.void for row in ticket.rows]
+        tickets: list[Ticket] = []
+        run.step_rows = []
+        for group in self._window:
+            tickets += group
+            for ticket in group:
+                run.step_rows += () if ticket.void else ticket.rows
         self.on_substep_end()
-        run.parts.emit("on_batches_due", tickets)
+        run.parts.awake.emit("on_batches_due", tickets)
 
     def on_substep_end(self) -> None:
         self._turn_to(self._window.pop(0) if self._window else [])

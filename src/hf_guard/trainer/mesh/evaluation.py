@@ -34,6 +34,10 @@ class GatherOutputs(Part):
     codes = (CODE,)
     _loop: "_Loop | None" = None
 
+    def on_step_begin(self) -> None:
+        if self._loop is None:
+            self.rest()
+
     def around_evaluation_loop(self, proceed: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self.run.trainer
         sharing = getattr(trainer.accelerator, "parallelism_config", None)
@@ -42,6 +46,7 @@ class GatherOutputs(Part):
         with ExitStack() as patches:
             loop = _Loop(self.run, dataloader, patches)
             patches.enter_context(replaced(self, "_loop", loop))
+            self.wake()
             output = proceed(dataloader, *args, **kwargs)
         if self.run.ranks.rank == 0 or loop.rows_first.squeezed:
             self.run.report(*loop.findings())

@@ -14,18 +14,18 @@ from hf_guard.trainer.patches import replaced
 
 class ScalarLoss(Part):
     codes = (CODE,)
-    _watching = False
     _judged: tuple[int, ...] | None = None
 
     def on_train_begin(self) -> None:
-        self._watching, self._judged = self.run.trainer is None, None
+        self._judged = None
 
     def on_step_end(self) -> None:
-        self._watching = self._watching and self._judged is not None
+        if self.run.trainer is None and self._judged is None:
+            self.rest()
 
     def after_forward(self, call: Forward) -> None:
         """A callback never sees what `compute_loss` returns, so it follows the model's loss through the first step."""
-        if not self._watching or call.module is not self.run.model:
+        if self.run.trainer or not self.run.in_step or call.module is not self.run.model:
             return
         output = call.output
         key: Any = "loss" if isinstance(output, Mapping) else 0
@@ -66,11 +66,15 @@ class ScalarLoss(Part):
 class SharedTrainLoss(Part):
     """Trainer averages the loss over the ranks when it logs, but adds the steps since the last log on its own."""
 
+    def on_train_begin(self) -> None:
+        if self.run.ranks.size == 1:
+            self.rest()
+
     def around_maybe_log_save_evaluate(
         self, proceed: Callable[..., Any], tr_loss: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         result = proceed(tr_loss, *args, **kwargs)
-        if self.run.control.should_training_stop and self.run.ranks.size > 1:
+        if self.run.control.should_training_stop:
             tr_loss.copy_(gather_over(self.run.ranks, tr_loss).mean())
         return result
 

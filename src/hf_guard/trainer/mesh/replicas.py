@@ -59,6 +59,10 @@ class Replicas(Part):
         if is_replica(call.module):
             call.output = scalars_as_vectors(call.output)
 
+    def on_step_end(self) -> None:
+        if not self._replicated:
+            self.rest()
+
     def explain(self, error: BaseException) -> GuardError | None:
         finding = explain_stranded(error, self._original) if self._replicated else None
         return GuardError([finding]) if finding else None

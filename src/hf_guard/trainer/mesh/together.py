@@ -59,7 +59,9 @@ class SameWeights(Part):
 
     def on_step_end(self) -> None:
         control, step = self.run.control, self.run.step
-        if self._watching and (
+        if not self._watching:
+            self.rest()
+        elif (
             control.should_save
             or control.should_training_stop
             or (control.should_log and step >= self._compared_at + _STEPS_BETWEEN_COMPARISONS)
@@ -124,7 +126,9 @@ class SameBatches(Part):
 
     def on_step_end(self) -> None:
         run = self.run
-        if self._streams and run.agreement.uneven_end and run.state.global_step < run.state.max_steps:
+        if not self._streams:
+            self.rest()
+        elif run.agreement.uneven_end and run.state.global_step < run.state.max_steps:
             self._streams = False
             self._epochs_differ("The training stream has ended on some ranks, while others have more batches.")
 

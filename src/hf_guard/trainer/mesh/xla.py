@@ -88,6 +88,10 @@ class SteadyShapes(Part):
     def on_init_end(self) -> None:
         self._history = ShapeHistory() if _on_xla(self.run) else None
 
+    def on_step_end(self) -> None:
+        if self._history is None:
+            self.rest()
+
     def before_forward(self, call: Forward) -> None:
         # `generate` calls the model with a longer input for each token, which no padding of the batch would change.
         if self._history and "past_key_values" not in call.kwargs and (finding := self._history.add(call.kwargs)):

@@ -63,6 +63,8 @@ class Draws(Part):
     def on_step_end(self) -> None:
         if self._stream_draws is None:
             self._between_steps = Streams.now()
+        else:
+            self.rest()
 
     def on_epoch_end(self) -> None:
         self._between_steps = None  # every new pass over a loader draws a seed

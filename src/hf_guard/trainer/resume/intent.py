@@ -28,14 +28,15 @@ class Intent(Part):
         self._finished = 0 < run.state.max_steps <= run.state.global_step and run.config.checks(NOTHING_TO_TRAIN)
         run.control.should_training_stop |= self._finished
         run.report_once(*self._resumed() if run.state.global_step else self._fresh())
+        if not self._finished:
+            self.rest()
 
     def around_get_batch_samples(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return ([], None) if self._finished else proceed(*args, **kwargs)
 
     def on_step_begin(self) -> None:
         """Trainer looks at `max_steps` only after a step, and a callback cannot keep it from taking one."""
-        if self._finished:
-            self.run.step_discarded = True
+        self.run.step_discarded = True
 
     def on_epoch_end(self) -> None:
         if self._finished:

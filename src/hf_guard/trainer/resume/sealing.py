@@ -71,6 +71,8 @@ class Sealing(Part):
             with suppress(OSError):
                 if folder.is_dir() and sealed_files(folder) != files:
                     seal(folder, lambda: sections)
+        if self.run.trainer and self.run.ranks.size == 1:
+            self.rest()
 
     def on_train_end(self) -> None:
         self.on_step_begin()
@@ -160,6 +162,7 @@ class Sealing(Part):
         try:
             seal(folder, lambda: self._describe(sections))
             self._latest = folder, sealed_files(folder), sections
+            self.wake()
         except OSError as error:
             message = describe(f"{folder / MANIFEST} could not be written ({error}), so the checkpoint is unsealed.")
             self.run.report(Finding(SAVE_FAILED, "warned", message, "Make room on the disk.", field=MANIFEST))

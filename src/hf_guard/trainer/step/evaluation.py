@@ -32,9 +32,10 @@ class FiniteEvalLoss(Part):
         super().__init__(run)
         self._forget()
 
+    def on_train_begin(self) -> None:
+        self.rest()
+
     def after_forward(self, call: Forward) -> None:
-        if self.run.in_step:
-            return
         # Where the loss is computed outside the model, the largest score stands in for it.
         loss = loss_in(call.output)
         if loss is None and self.run.trainer is None:
@@ -124,8 +125,9 @@ class LabelNames(Part):
         if not self.run.in_step:
             self._given, self._split = _tensor_names(call), self.run.eval_name
             self._model_had_loss = isinstance(call.output, dict | tuple) and _is_scalar(loss_in(call.output))
-        elif self._trained_on is None:
+        else:
             self._trained_on = _tensor_names(call)
+            self.rest()
 
     def on_evaluate(self, metrics: dict[str, Any] | None) -> None:
         run, given, self._given = self.run, self._given, []

@@ -83,11 +83,14 @@ class RepairLossScale(_LossScale):
         self._excess_devices = None
         if self.run.trainer is not None:
             self._start_looking()
+        else:
+            self.rest()
 
     def around_training_step(
         self, proceed: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         if not (self._looking or self._excess_devices):
+            self.rest()
             return proceed(model, inputs, *args, **kwargs)
         items = args[0] if args else kwargs.get("num_items_in_batch")
         if not internals.leaves_averaging_to_loss(self.run.trainer, items):
@@ -159,6 +162,7 @@ class WatchLossScale(_LossScale):
         self._window += self._looking
 
     def on_pre_optimizer_step(self) -> None:
+        self.rest()
         if not self._looking:
             return
         window, in_model, allowed = self._window, bool(self._at_loss), 1e-2

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-from weakref import WeakMethod
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -15,9 +16,16 @@ from hf_guard.step.origin import Call
 from hf_guard.step.statistics import RunningStatistics
 from hf_guard.step.tensors import loss_in
 from hf_guard.trainer import internals
+from hf_guard.trainer.dispatch import Dispatcher
 from hf_guard.trainer.part import Forward, Part
 from hf_guard.trainer.run import Run
 from hf_guard.trainer.step.bad_steps import BadSteps, Step
+
+
+def _announce_update(reference: "ref[Dispatcher]", *_: Any) -> None:
+    """Held weakly, so that an optimizer does not keep its Trainer alive."""
+    if parts := reference():
+        parts.awake.emit("before_update")
 
 
 class NonFiniteSteps(Part):
@@ -30,6 +38,7 @@ class NonFiniteSteps(Part):
         self._bad_steps = BadSteps(run)
         self._step = Step()
         self._unread: list[Step] = []
+        self._trainer_gives_loss = False
 
     def on_train_begin(self) -> None:
         run, args = self.run, self.run.args
@@ -52,8 +61,7 @@ class NonFiniteSteps(Part):
         self._mail = XlaMail(gate.device, width=3) if gate.on_xla else Mail()
         self._bad_steps = BadSteps(run, replays=not (sharded or gate.on_xla), traces=not gate.on_xla)
         if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # the last moment, after every callback has had its turn
-            method = WeakMethod(self._in_optimizer)
-            self._hook = optimizer.register_step_pre_hook(lambda *_: (alive := method()) and alive() or None)
+            self._hook = optimizer.register_step_pre_hook(partial(_announce_update, ref(run.parts)))
 
     def on_step_begin(self) -> None:
         self._step = Step()
@@ -68,12 +76,13 @@ class NonFiniteSteps(Part):
         if self._gate and self.run.in_step and torch.is_grad_enabled():
             if call.module is self.run.model:
                 self._step.calls.append(Call(call.args, call.kwargs, self.run.rows))
-            if (loss := loss_in(call.output)) is not None:
+            if not self._trainer_gives_loss and (loss := loss_in(call.output)) is not None:
                 self._step.model_losses.append(loss.detach())
 
     def around_training_step(self, proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         loss = proceed(*args, **kwargs)
         self._step.trainer_losses.append(loss)
+        self._trainer_gives_loss = True
         return loss
 
     def around_get_grad_norm(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +93,10 @@ class NonFiniteSteps(Part):
 
     def on_pre_optimizer_step(self) -> None:
         if self._gate and not self._hook:
+            self._judge(self._gate)
+
+    def before_update(self) -> None:
+        if self._gate and self.run.in_step and not self._step.judged:
             self._judge(self._gate)
 
     def on_optimizer_step(self) -> None:
@@ -114,11 +127,6 @@ class NonFiniteSteps(Part):
             self._gate.reopen()
         self._bad_steps.stop_tracing()
         self._gate, self._hook, self._step, self._unread = None, None, Step(), []
-
-    def _in_optimizer(self) -> None:
-        if self._gate and self.run.in_step and not self._step.judged:
-            with self.run.parts.shield(self):
-                self._judge(self._gate)
 
     def _judge(self, gate: Gate) -> None:
         run, step = self.run, self._step

@@ -63,7 +63,8 @@ class SparseGradients(Part):
             )
 
     def on_step_end(self) -> None:
-        if self._clipping and not self._expected:
+        self.rest()
+        if not self._expected:
             self._stop_clipping()
 
     def on_train_end(self) -> None:

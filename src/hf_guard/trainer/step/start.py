@@ -59,14 +59,10 @@ class Float16Weights(Part):
 
 class NothingTrainable(Part):
     codes = ("step.nothing-trainable",)
-    _due = False
-
-    def on_train_begin(self) -> None:
-        self._due = True
 
     def before_forward(self, call: Forward) -> None:
-        if self._due and self.run.in_step:  # by now, every callback has had its chance to unfreeze something
-            self._due = False
+        if self.run.in_step:  # by now, every callback has had its chance to unfreeze something
+            self.rest()
             if finding := self._check():
                 self.run.report(finding)
 
@@ -100,15 +96,16 @@ class CutOffGraph(Part):
     """Reentrant checkpointing gives no gradient to what is inside it, unless its input requires one."""
 
     codes = ("step.no-gradient",)
-    _due = False
 
     def on_train_begin(self) -> None:
-        self._due = recomputes_activations(self.run.model)
+        if not recomputes_activations(self.run.model):
+            self.rest()
 
     def after_forward(self, call: Forward) -> None:
-        if not (self._due and self.run.in_step and torch.is_grad_enabled()):
+        if not (self.run.in_step and torch.is_grad_enabled()):
             return
-        self._due, outputs = False, tensors_in(call.output)
+        self.rest()
+        outputs = tensors_in(call.output)
         names = [name for name, parameter in self.run.model.named_parameters() if parameter.requires_grad]
         if names and outputs and not any(output.requires_grad for output in outputs):
             message = describe(

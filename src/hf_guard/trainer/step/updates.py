@@ -16,6 +16,7 @@ from hf_guard.trainer.part import Part
 
 _PATIENCE = 4
 """Steps for which a sign must last. A warm-up's first step, and an adapter's first two, may change nothing."""
+_TRIED_FIRST = 8
 
 
 class _AfterUpdates(Part):
@@ -30,7 +31,9 @@ class _AfterUpdates(Part):
 
     def on_optimizer_step(self) -> None:
         run = self.run
-        if self._watching and not run.step_discarded and not getattr(run.optimizer, "step_was_skipped", False):
+        if not self._watching:
+            self.rest()
+        elif not run.step_discarded and not getattr(run.optimizer, "step_was_skipped", False):
             self._steps += 1
             self._look()
 
@@ -149,7 +152,8 @@ class IdleParameters(_AfterUpdates):
             self._report(self._reached, "only zeros as its gradient")
             self._reached = []
         for role in self._reached:
-            self._mail.send(magnitude(_gradients(role)))
+            gradients = _gradients(role)  # the last few nearly always settle it
+            self._mail.send(magnitude(gradients[-_TRIED_FIRST:] if self._steps == 1 else gradients))
         self._watching = bool(self._idle or self._reached)
 
     def on_epoch_end(self) -> None:
