@@ -48,6 +48,7 @@ def parse(arguments, on_xla):
     parser.add_argument("--ranks", nargs="+", type=int, default=[1] if on_xla else [1, 2], help="several use gloo")
     parser.add_argument("--contenders", nargs="+", choices=others, default=others, help="beside the stock Trainer")
     parser.add_argument("--seconds", type=float, default=30, help="of timed turns, for each row of the table")
+    parser.add_argument("--lives", type=int, help="how often each contender is started afresh, for each row")
     parser.add_argument("--memory-steps", type=int, default=20_000)
     return parser.parse_args(arguments)
 
@@ -66,7 +67,9 @@ def main(arguments=None):
                 print(f"{workload.title} is left out: {workload.needs} does not exist.", file=sys.stderr)
                 continue
             title = workload.title + (f", {ranks} gloo ranks" if ranks > 1 else ", XLA" * on_xla)
-            result = (title, workload.steps_per_turn, take_turns(makers, workload, ranks, options.seconds), names)
+            lives = options.lives or (1 if on_xla else workload.lives)  # on XLA each life compiles anew
+            rounds = take_turns(makers, workload, ranks, options.seconds, lives)
+            result = (title, workload.steps_per_turn, rounds, names)
             times += time_rows(*result)
             counters += xla_rows(*result) if on_xla else []
     if times:

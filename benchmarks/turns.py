@@ -18,7 +18,8 @@ from faults.contenders import PEERS
 from testbed import findings, run_on_ranks
 from testbed.ranks import run_in_processes
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+# A fork server that has imported torch-xla never exits.
+_CONTEXT = multiprocessing.get_context("spawn" if "PJRT_DEVICE" in os.environ else "forkserver")
 _TIME_LIMIT = 3600
 _WARM_UP_TURNS = 3
 
@@ -75,7 +76,8 @@ def _clocks(device):
 def _train(make, workload, lines):
     args = {"max_steps": 10**6, "logging_steps": 10, "learning_rate": 2e-5, **device_args()}
     if len(lines) > 1:
-        args.update(use_cpu=True, ddp_find_unused_parameters=False)
+        # With tokens averaged across devices, BERT's classifier draws a true step.loss-scale.
+        args.update(use_cpu=True, ddp_find_unused_parameters=False, average_tokens_across_devices=False)
     elif args.get("use_cpu") and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores of one machine differ in speed
     model, rows, extra = workload.build()
@@ -115,14 +117,14 @@ class _Player:
         return self.wait()
 
 
-def take_turns(makers, workload, ranks, seconds):
+def take_turns(makers, workload, ranks, seconds, lives):
     """For each life, its rounds; for each round, every contender's turn on the same batches, in a random order.
 
     A peer that crashes on the work is left out.
     """
     print(f"{workload.title}, {ranks} rank{'s' * (ranks > 1)}", file=sys.stderr)
     order = random.Random(0)
-    return [_one_life(makers, workload, ranks, seconds / workload.lives, order) for _ in range(workload.lives)]
+    return [_one_life(makers, workload, ranks, seconds / lives, order) for _ in range(lives)]
 
 
 def _one_life(makers, workload, ranks, seconds, order):

@@ -41,14 +41,9 @@ class Ranks:
         """Every rank's one-dimensional uint8 tensor. All have the same length and the same kind of device."""
         return [data]
 
-    def start_poll(self, answers: Sequence[int]) -> Callable[[], list[int]]:
-        """Start asking for the largest answer that any rank gives to each question. The function returned waits."""
-        return lambda: [max(column) for column in zip(*self.exchange(list(map(int, answers))), strict=True)]
-
-    def start_vote(self, yes: bool) -> Callable[[], bool]:
-        """Start asking whether any rank says yes. The function returned waits for the answer."""
-        poll = self.start_poll([yes])
-        return lambda: bool(poll()[0])
+    def start_poll(self, answers: Sequence[bool]) -> Callable[[], list[bool]]:
+        """Start asking, of up to 63 questions, whether any rank says yes. The function returned waits."""
+        return lambda: [any(column) for column in zip(*self.exchange(list(answers)), strict=True)]
 
     def any_on_device(self, flag: torch.Tensor) -> torch.Tensor:
         """Whether any rank's 0-dim flag is set, without reading it on the host."""
@@ -74,13 +69,20 @@ class _DistributedRanks(Ranks):
         dist.all_gather(received, sent, group=self._messages if on_host else None)
         return [each.to(data.device) for each in received]
 
-    def start_poll(self, answers: Sequence[int]) -> Callable[[], list[int]]:
+    def start_poll(self, answers: Sequence[bool]) -> Callable[[], list[bool]]:
         if self._polls is None:
             # Sent when it is waited for: only then is its place among the world's collectives the same on all ranks.
             return super().start_poll(answers)
-        largest = torch.tensor(answers, dtype=torch.int64, device="cpu")
-        work = dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._polls, async_op=True)
-        return lambda: work.wait() and largest.tolist()
+        # One integer crosses gloo's ring in fewer messages than several.
+        bits = torch.tensor([sum(yes << bit for bit, yes in enumerate(answers))], dtype=torch.int64, device="cpu")
+        work = dist.all_reduce(bits, dist.ReduceOp.BOR, group=self._polls, async_op=True)
+
+        def result() -> list[bool]:
+            work.wait()
+            union = int(bits)
+            return [bool(union >> bit & 1) for bit in range(len(answers))]
+
+        return result
 
     def any_on_device(self, flag: torch.Tensor) -> torch.Tensor:
         count = flag.to(torch.int32)

@@ -14,7 +14,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
-from itertools import islice
+from itertools import compress, islice
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -51,7 +51,7 @@ class Agreement:
         """Whether, at the latest vote, some ranks' loaders had given their last batch and others' had not."""
         self._run = run
         self._pending: deque[Finding] = deque()  # on XLA the loader's thread adds to it
-        self._vote: Callable[[], list[int]] | None = None
+        self._vote: Callable[[], list[bool]] | None = None
         self._vote_due = False
         self._first_step = False
         self._any_device_veto = False
@@ -149,24 +149,25 @@ class Agreement:
         if self._vote_due:
             self._vote_due, self._vote = False, self._start_vote(Place.STEP)
 
-    def _start_vote(self, place: Place) -> Callable[[], list[int]]:
+    def _start_vote(self, place: Place) -> Callable[[], list[bool]]:
         run = self._run
         loader = self._gradient_state.active_dataloader
-        last = loader is None or loader.end_of_dataloader
-        news = bool(self._pending) or run.step_discarded
-        return run.ranks.start_poll([news, run.device_veto is not None, last, not last, place, -place])
+        last = loader is None or bool(loader.end_of_dataloader)
+        news = bool(self._pending or run.step_discarded)
+        here = [place == each for each in Place]
+        return run.ranks.start_poll([news, run.device_veto is not None, last, not last, *here])
 
-    def _count(self, vote: Callable[[], list[int]], place: Place) -> int:
+    def _count(self, vote: Callable[[], list[bool]], place: Place) -> int:
         """Act on a vote, and return the earliest place that a rank is at."""
-        news, vetoes, last, not_last, latest, minus_earliest = vote()
-        earliest = -minus_earliest
+        news, self._any_device_veto, last, not_last, *occupied = vote()
+        places = list(compress(Place, occupied))
+        earliest, latest = places[0], places[-1]
         if earliest != latest and earliest < Place.EVAL_BATCH and self._run.config.checks(OUT_OF_STEP):
             # The others may already wait in one of Trainer's collectives, so there can be no meeting.
             self.abandon()
             raise self._run.publish_alone(GuardError([_parted(place, latest if place == earliest else earliest)]))
-        self._any_device_veto = bool(vetoes)
         if earliest == latest and place in (Place.STEP, Place.EVAL_BATCH):
-            self.uneven_end = bool(last and not_last)
+            self.uneven_end = last and not_last
         if news:
             self.settle()
         return earliest
