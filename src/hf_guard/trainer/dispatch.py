@@ -121,6 +121,7 @@ class Dispatcher(Audience):
         if close := getattr(part, "close", None):
             with suppress(Exception):
                 close()
+        self.emit("on_part_failed")
         family = part.codes[0].partition(".")[0] if part.codes else part.family
         self._report(
             Finding(

@@ -31,6 +31,7 @@ class Part:
     - `explain(self, error) -> GuardError | None`, for an error in `forward` or, under `GuardMixin`, anywhere in a loop.
     - `around_<name>(self, proceed, *args, **kwargs)`, under `GuardMixin` only, for each method that `internals` lists,
       without its leading underscore. `proceed` is Trainer's method.
+    - `on_part_failed(self)`, when another part has been switched off.
     - `close(self)`, to undo what it left on the model, the optimizer or a loader.
     """
 

@@ -104,6 +104,9 @@ class DirectCheck(Part):
         if not self._needed_in_steps:
             self.rest()
 
+    def on_part_failed(self) -> None:
+        self.wake()  # it may have been the one that brought the batches
+
     def on_log(self, logs: dict[str, Any]) -> None:
         prefix = next((key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), None)
         if prefix and self._waiting:
