@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import transformers
 
 from run_glue_guarded import main
 
@@ -32,7 +35,10 @@ def test_a_second_start_resumes(run, rte, tmp_path):
     whole = run(main, "whole", *rte, *BOTH, *saving)
     run(main, "parts", *rte, *BOTH, *saving, "--max_steps", 3)
     assert run(main, "parts", *rte, *BOTH, *saving)["eval_loss"] == whole["eval_loss"]
-    assert not (tmp_path / "parts" / "hf_guard.jsonl").exists()
+    log = tmp_path / "parts" / "hf_guard.jsonl"
+    found = [json.loads(line)["code"] for line in log.read_text().splitlines()] if log.exists() else []
+    # 5.0 saves BERT's LayerNorm as gamma and beta, and its Trainer does not load them back.
+    assert found == (["resume.weights-reloaded"] if transformers.__version__.startswith("5.0.") else [])
 
 
 def test_a_spreadsheets_export_reads_like_the_clean_file(run, tmp_path):
