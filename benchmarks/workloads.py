@@ -1,6 +1,7 @@
 """The runs that the cost of the guard is measured on."""
 
 import csv
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,12 @@ class Workload:
     needs: Path | None = None
 
 
+def _pretrained(auto_class, name):
+    torch.manual_seed(0)
+    # The stock Trainer crashes on XLA with the Hub kernels that newer releases load by default.
+    return auto_class.from_pretrained(name, **({"use_kernels": False} if "PJRT_DEVICE" in os.environ else {}))
+
+
 def toy():
     return tiny_bert(), class_rows(4096, 32), {}
 
@@ -42,8 +49,7 @@ def minilm():
         }
         for pair in pairs
     ]
-    torch.manual_seed(0)
-    return transformers.AutoModelForSequenceClassification.from_pretrained(name), rows, {"processing_class": tokenizer}
+    return _pretrained(transformers.AutoModelForSequenceClassification, name), rows, {"processing_class": tokenizer}
 
 
 def lora():
@@ -55,9 +61,8 @@ def lora():
     ids = tokenizer((DATA / "wikitext2" / "valid.txt").read_text(encoding="utf-8")[:300_000])["input_ids"]
     blocks = [ids[start : start + LENGTH] for start in range(0, len(ids) - LENGTH, LENGTH)]
     rows = [{"input_ids": block, "attention_mask": [1] * LENGTH, "labels": block} for block in blocks]
-    torch.manual_seed(0)
     config = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
-    model = get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(name), config)
+    model = get_peft_model(_pretrained(transformers.AutoModelForCausalLM, name), config)
     return model, rows, {"processing_class": tokenizer}
 
 
