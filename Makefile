@@ -10,7 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPATH := $(CURDIR)
 
 PY := .venv/bin/python
-PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+# Tests often wait for processes of their own, so two cores keep three workers busy.
+WORKERS ?= 3
+PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal $(PYTEST_ARGS)
 # The CPU back end is a real second device, and these settings keep torch-xla from looking for a TPU host.
 XLA_PY = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	LD_LIBRARY_PATH="$$(.venv-xla/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
