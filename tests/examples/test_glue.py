@@ -1,8 +1,7 @@
-import json
-
 import pytest
 import transformers
 
+from hf_guard.findings.reading import read_log
 from run_glue_guarded import main
 
 OLD_FLAGS = ["--overwrite_output_dir", "--evaluation_strategy", "no", "--warmup_ratio", 0.1, "--no_cuda"]
@@ -36,9 +35,12 @@ def test_a_second_start_resumes(run, rte, tmp_path):
     run(main, "parts", *rte, *BOTH, *saving, "--max_steps", 3)
     assert run(main, "parts", *rte, *BOTH, *saving)["eval_loss"] == whole["eval_loss"]
     log = tmp_path / "parts" / "hf_guard.jsonl"
-    found = [json.loads(line)["code"] for line in log.read_text().splitlines()] if log.exists() else []
-    # 5.0 saves BERT's LayerNorm as gamma and beta, and its Trainer does not load them back.
-    assert found == (["resume.weights-reloaded"] if transformers.__version__.startswith("5.0.") else [])
+    if transformers.__version__.startswith("5.0."):
+        # It saves BERT's LayerNorm as gamma and beta, and its Trainer does not load them back.
+        logged = read_log(log)
+        assert [finding.code for finding in logged.findings] == ["resume.weights-reloaded"] and not logged.unread
+    else:
+        assert not log.exists()
 
 
 def test_a_spreadsheets_export_reads_like_the_clean_file(run, tmp_path):
