@@ -1,7 +1,6 @@
 """What the guard costs a healthy run, beside the stock Trainer and both peers: time, memory and start-up."""
 
 import argparse
-import os
 import sys
 from collections import Counter
 from statistics import median
@@ -12,6 +11,7 @@ from benchmarks.start_up import start_up_table
 from benchmarks.turns import take_turns
 from benchmarks.workloads import WORKLOADS
 from faults.contenders import GUARDS, contenders
+from testbed import uses_xla
 from testbed.tables import markdown
 
 STOCK = "stock Trainer"
@@ -54,7 +54,7 @@ def parse(arguments, on_xla):
 
 
 def main(arguments=None):
-    on_xla = "PJRT_DEVICE" in os.environ
+    on_xla = uses_xla()
     options = parse(arguments, on_xla)
     known = contenders(watchful=False)
     names = options.contenders

@@ -15,11 +15,11 @@ import torch
 import transformers
 
 from faults.contenders import PEERS
-from testbed import findings, run_on_ranks
+from testbed import findings, run_on_ranks, uses_xla
 from testbed.ranks import run_in_processes
 
 # A fork server that has imported torch-xla never exits.
-_CONTEXT = multiprocessing.get_context("spawn" if "PJRT_DEVICE" in os.environ else "forkserver")
+_CONTEXT = multiprocessing.get_context("spawn" if uses_xla() else "forkserver")
 _TIME_LIMIT = 3600
 _WARM_UP_TURNS = 3
 
@@ -32,7 +32,7 @@ class Turn(NamedTuple):
 
 
 def device_args():
-    if "PJRT_DEVICE" in os.environ:
+    if uses_xla():
         return {"optim": "adamw_torch"}  # the stock Trainer's default crashes there
     return {"use_cpu": not torch.cuda.is_available()}
 

@@ -1,7 +1,6 @@
 """The runs that the cost of the guard is measured on."""
 
 import csv
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from testbed import class_rows, tiny_bert
+from testbed import class_rows, tiny_bert, uses_xla
 
 DATA = Path(__file__).absolute().parents[2] / "shared" / "data"
 LENGTH = 64
@@ -30,7 +29,7 @@ class Workload:
 def _pretrained(auto_class, name):
     torch.manual_seed(0)
     # The stock Trainer crashes on XLA with the Hub kernels that newer releases load by default.
-    return auto_class.from_pretrained(name, **({"use_kernels": False} if "PJRT_DEVICE" in os.environ else {}))
+    return auto_class.from_pretrained(name, **({"use_kernels": False} if uses_xla() else {}))
 
 
 def toy():

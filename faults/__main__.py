@@ -14,6 +14,7 @@ from faults import CASES
 from faults.contenders import GUARDS, contenders, peer_spoke
 from faults.reports import SOURCES
 from faults.scoring import CAUGHT, COLUMNS, guard_verdict, peer_verdict
+from testbed import uses_xla
 from testbed.tables import markdown
 
 
@@ -84,11 +85,10 @@ def main(arguments=None):
     parser.add_argument("--verbose", action="store_true", help="show every run's error and findings")
     options = parser.parse_args(arguments)
 
-    on_xla = "PJRT_DEVICE" in os.environ
     cases = [
         case
         for case in CASES
-        if case.xla == on_xla
+        if case.xla == uses_xla()
         and any(word in f"{case.play.__module__}.{case.name} {case.code}" for word in options.words or [""])
     ]
     if not cases:

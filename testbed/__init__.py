@@ -2,7 +2,7 @@
 
 from testbed.models import VOCAB, class_rows, lm_rows, same_weights, tiny_bert, tiny_gpt2, weights
 from testbed.ranks import run_on_ranks
-from testbed.trainers import ENTRIES, codes, findings, make_args, make_trainer
+from testbed.trainers import ENTRIES, codes, findings, make_args, make_trainer, uses_xla
 
 __all__ = [
     "ENTRIES",
@@ -17,5 +17,6 @@ __all__ = [
     "same_weights",
     "tiny_bert",
     "tiny_gpt2",
+    "uses_xla",
     "weights",
 ]

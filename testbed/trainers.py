@@ -10,6 +10,10 @@ from testbed.models import class_rows, tiny_bert
 ENTRIES = ("callback", "trainer")
 
 
+def uses_xla():
+    return "PJRT_DEVICE" in os.environ
+
+
 def make_args(output_dir, args_class=TrainingArguments, **overrides):
     defaults = {
         "per_device_train_batch_size": 4,
@@ -20,7 +24,7 @@ def make_args(output_dir, args_class=TrainingArguments, **overrides):
         "report_to": [],
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
-        "use_cpu": "PJRT_DEVICE" not in os.environ,
+        "use_cpu": not uses_xla(),
     }
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         defaults["ddp_backend"] = "gloo"
