@@ -4,10 +4,11 @@ from torch import nn
 
 from hf_guard.common.hooks import hooked, runs_library_code
 from hf_guard.common.optimizers import held, loses_epsilon_in_float16
-from hf_guard.common.wrappers import inner_model, inner_optimizer, is_compiled, recomputes_activations
+from hf_guard.common.wrappers import buffer_of, inner_model, inner_optimizer, is_compiled, recomputes_activations
 from hf_guard.limits.weightless import is_library_code
 
 __all__ = [
+    "buffer_of",
     "calls_user_code",
     "held",
     "hooked",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import nn
+from torch import Tensor, nn
 
 CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "activation_checkpointing")
 
@@ -27,6 +27,11 @@ def inner_optimizer(optimizer: Any) -> Any:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def buffer_of(module: nn.Module, name: str) -> Tensor | None:
+    """The table of a scripted module has no `get`."""
+    return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
 
 
 def has_shards(model: nn.Module) -> bool:

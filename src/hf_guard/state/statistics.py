@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from hf_guard.common.finite import by_kind, readable
+from hf_guard.common.wrappers import buffer_of
 
 # Any saved buffer may be a moving average. Large ones are constant tables or quantization scales, too dear to copy.
 _MOST_OTHER_VALUES = 1 << 18
@@ -29,7 +30,7 @@ class RunningStatistics:
     @torch.no_grad()
     def save(self) -> None:
         self._saved = [
-            (module, name, buffer) for module, name in self.places if (buffer := _buffer(module, name)) is not None
+            (module, name, buffer) for module, name in self.places if (buffer := buffer_of(module, name)) is not None
         ]
         groups = by_kind(buffer for *_, buffer in self._saved)
         self._copies = [(group, _flatten_dense_tensors(group).clone()) for group in groups]
@@ -38,7 +39,7 @@ class RunningStatistics:
     def restore(self, flag: Tensor | None = None) -> None:
         """Go back to what was saved; with a flag, only if it is set, which is decided on the device."""
         for module, name, buffer in self._saved:
-            current = _buffer(module, name)
+            current = buffer_of(module, name)
             if current is not buffer and current is not None and current.shape == buffer.shape:
                 # `forward` assigned a new tensor: move its values into the saved one, which is restored below.
                 module._buffers[name] = buffer.copy_(current)
@@ -49,8 +50,3 @@ class RunningStatistics:
                 copy = torch.where(flag.to(copy.device), copy, _flatten_dense_tensors(group))
             torch._foreach_copy_(group, _unflatten_dense_tensors(copy, group))
         self._saved, self._copies = [], []
-
-
-def _buffer(module: nn.Module, name: str) -> Tensor | None:
-    """The table of a scripted module has no `get`."""
-    return module._buffers[name] if name in module._buffers else None  # noqa: SIM401

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_guard.api import Check, Code, Findings, Step, is_library, listing, plural
-from hf_guard.api.model import inner_model
+from hf_guard.api.model import buffer_of, inner_model
 from hf_guard.api.pretrained import has_adapter, plain_name, pretrained_parts, readable, source_of, tables
 
 _PEFT_PREFIX = re.compile(r"^(_orig_mod\.)?(base_model\.(model\.)?)?")
@@ -41,7 +41,7 @@ class UnsavedWeights(Check):
         self._counters = {
             _PEFT_PREFIX.sub("", name): (module, counter.clone())
             for name, module in model.named_modules()
-            if (counter := dict(module._buffers.items()).get("num_batches_tracked")) is not None
+            if (counter := buffer_of(module, "num_batches_tracked")) is not None
             and not {"modules_to_save", "original_module"}.intersection(name.split("."))
             and getattr(module, "momentum", None) != 0
             and not run.backend.lazy
