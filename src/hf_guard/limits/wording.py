@@ -97,9 +97,13 @@ def _words(ids: Tensor, tokenizer: Any) -> str:
 
 def decoded(ids: list[int], tokenizer: Any) -> str:
     """An id that the tokenizer does not have is written as `<30522>`."""
-    size, text = len(tokenizer or ()), ""
-    for known, run in groupby(ids, lambda id: 0 <= id < size):
-        part = list(run)
-        with tolerating(Exception):  # some vocabularies have gaps
-            text += tokenizer.decode(part) if known else "".join(f"<{id}>" for id in part)
-    return text
+    size = len(tokenizer or ())
+    runs = groupby(ids, lambda id: 0 <= id < size)
+    return "".join(text_or_ids([*run], tokenizer) if known else "".join(map("<{}>".format, run)) for known, run in runs)
+
+
+def text_or_ids(ids: list[int], tokenizer: Any, **options: bool) -> str:
+    with tolerating(Exception):  # no tokenizer, or an id that it does not have
+        if None not in tokenizer.convert_ids_to_tokens(ids):
+            return str(tokenizer.decode(ids, **options))
+    return " ".join(map(str, ids))

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from hf_guard.api import HostBatch, Run
-from hf_guard.common.signals import tolerating
 from hf_guard.common.tensors import IGNORE_INDEX, dtype_name
+from hf_guard.limits.wording import text_or_ids
 
 _MOST_TOKENS = 1024
 """Of a longer row, the start and the end are kept."""
@@ -72,16 +72,10 @@ class _Decoder:
         runs = []
         for (kind, single), pairs in groupby(zip(tokens, kinds, strict=True), self._key):
             ids = [token for token, _ in pairs]
-            text = self._text(ids if single is None else [single])
+            text = text_or_ids(ids if single is None else [single], self._tokenizer, clean_up_tokenization_spaces=False)
             runs.append({"kind": kind, "tokens": len(ids), "special": single is not None, "text": text})
         return runs
 
     def _key(self, pair: tuple[int, str]) -> tuple[str, int | None]:
         token, kind = pair
         return kind, token if token in self._special or kind == "padding" else None
-
-    def _text(self, ids: list[int]) -> str:
-        with tolerating(Exception):  # no tokenizer, or an id that it does not have
-            if None not in self._tokenizer.convert_ids_to_tokens(ids):
-                return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        return " ".join(map(str, ids))

@@ -15,6 +15,7 @@ from transformers import Trainer
 from hf_guard.common.signals import pass_on_if_from_signal, tolerating
 from hf_guard.findings import LOG_NAME, GuardError, escape, listing, plural
 from hf_guard.findings.reading import read_log
+from hf_guard.findings.text import first_line
 from hf_guard.runtime.metrics import metric_curves, metrics_in
 from hf_guard.runtime.provenance import about_checks, about_run, about_training
 from hf_guard.runtime.recorder import Recorder
@@ -155,8 +156,7 @@ class Summaries(Part):
                 self._own.status = "interrupted"
             else:
                 self._own.status = "stopped" if isinstance(error, GuardError) else "failed"
-                first_line = str(error).strip().partition("\n")[0][:300]
-                self._own.error = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+                self._own.error = f"{type(error).__name__}: {first_line(error, 300)}".removesuffix(": ")
             raise
 
     def _this_call(self) -> Summary:

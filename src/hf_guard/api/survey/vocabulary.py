@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_guard.common.signals import pass_on_if_from_signal, tolerating
 from hf_guard.common.tensors import IGNORE_INDEX
+from hf_guard.limits.wording import text_or_ids
 
 
 class Vocabulary:
@@ -72,10 +73,7 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> str:
         ids = [int(id) for id in ids if id != IGNORE_INDEX]
-        if ids and all(0 <= id < self.size for id in ids):
-            with tolerating(Exception):  # some vocabularies have gaps
-                return str(self.tokenizer.decode(ids))
-        return " ".join(map(str, ids))
+        return text_or_ids(ids, self.tokenizer if all(0 <= id < self.size for id in ids) else None)
 
     def chat(self, messages: list[Any]) -> str:
         """Empty if there is no template, or it wants turns of another form."""
