@@ -83,8 +83,8 @@ def _is_medium(name: str, value: Any) -> bool:
 def _excuse_further_ids(bench: Bench, batch: Batch) -> None:
     """Such as token types. Only the user's own code knows them for the tokens that are generated."""
     further = [name for name in batch if name.endswith("_ids") and not name.endswith(("input_ids", "position_ids"))]
+    given = bench.forward(batch).loss if further else {}
     for name in further:
-        given = bench.forward(batch).loss
         if bench.changed(given, given, bench.forward({key: batch[key] for key in batch if key != name}).loss):
             raise Undecided(f"it gives another answer, but has learned it with {name}, which generate did not get")
 
