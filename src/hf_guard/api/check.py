@@ -108,7 +108,7 @@ class Check:
         """The model has been called. This costs a hook in each step, so retire from it early."""
 
     def on_unreduced_loss(self, loss: Loss) -> Findings | None:
-        """The loss is not a single number. `on_loss` comes next."""
+        """The loss is no scalar. This comes before `on_loss`, but after the backward pass if it has only one entry."""
 
     def on_loss(self, loss: Loss) -> Findings | None:
         """The backward pass is about to run."""
