@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from hf_guard.common.tensors import IGNORE_INDEX
 
-_BLOCK = 1 << 17  # values; they stay in the processor's cache for the further tests
+_BLOCK = 1 << 16  # values; they stay in the processor's cache for the further tests
 
 
 @dataclass
@@ -30,18 +30,15 @@ class Column:
     def all_within(self, high: int, may_be_ignored: bool = False) -> bool:
         """Whether every integer lies in 0..high, or else is the ignored label. It reads the memory once."""
         unsigned = self.values.view(f"u{self.values.itemsize}")  # negative values become the largest
+        high = min(high, np.iinfo(self.values.dtype).max)
         if not may_be_ignored or self.values.dtype.kind == "u":
-            return bool(unsigned.max() <= min(high, np.iinfo(self.values.dtype).max))
+            return bool(unsigned.max() <= high)
         ignored = 0
         for start in range(0, len(unsigned), _BLOCK):
-            block = self.values[start : start + _BLOCK]
-            if block.max() > high:
+            outside = np.count_nonzero(unsigned[start : start + _BLOCK] > high)
+            if outside and outside != np.count_nonzero(self.values[start : start + _BLOCK] == IGNORE_INDEX):
                 return False
-            if (least := block.min()) < 0:
-                greatest_negative = int(unsigned[start : start + _BLOCK].max()) - (1 << 8 * block.itemsize)
-                if not least == greatest_negative == IGNORE_INDEX:
-                    return False
-                ignored += int(np.count_nonzero(block < 0))
+            ignored += int(outside)
         self._ignored = ignored
         return True
 
@@ -61,7 +58,7 @@ def flatten(array: pa.Array) -> Column | None:
             flawed.append(_owners(starts, array.is_null().to_numpy(zero_copy_only=False)))
         if not isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
             break
-        sizes = pc.list_value_length(array).fill_null(0).to_numpy()
+        sizes = _without_nulls(pc.list_value_length(array))
         if lengths is None:
             lengths = sizes
         else:
@@ -72,8 +69,11 @@ def flatten(array: pa.Array) -> Column | None:
         array = array.cast(pa.int8())
     if not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
         return None
-    values = (array.fill_null(0) if array.null_count else array).to_numpy(zero_copy_only=False)
-    return Column(values, starts, lengths, tuple(inner_shape), flawed)
+    return Column(_without_nulls(array), starts, lengths, tuple(inner_shape), flawed)
+
+
+def _without_nulls(array: pa.Array) -> np.ndarray:
+    return (array.fill_null(0) if array.null_count else array).to_numpy(zero_copy_only=False)
 
 
 def _owners(starts: np.ndarray, marked: np.ndarray) -> np.ndarray:
