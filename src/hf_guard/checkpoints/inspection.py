@@ -17,7 +17,7 @@ from hf_guard.checkpoints.manifest import (
     read_manifest,
 )
 from hf_guard.checkpoints.structure import archive_summary, missing_files, non_finite_in_files, structural_faults
-from hf_guard.common.signals import pass_on_if_from_signal
+from hf_guard.common.signals import pass_on_if_from_signal, tolerating
 from hf_guard.findings import Code, Finding, describe, listing, plural
 from hf_guard.findings.codes import ACTIONS
 
@@ -135,13 +135,11 @@ def of_an_earlier_run(folder: Path) -> Checkpoint:
 def hash_share(folder: Path, share: int, shares: int) -> dict[str, str]:
     """The hashes of one share of the files that a resume reads. The shares are of about the same size."""
     hashes = {}
-    try:
+    with tolerating(OSError):  # whoever inspects the checkpoint meets the same error, and reports it
         names = layout.needed_among(layout.files_in(folder)) if (folder / MANIFEST).exists() else []
         sizes = {name: (folder / name).stat().st_size for name in names}
         for name in sorted(sizes, key=lambda name: (-sizes[name], name))[share::shares]:
             hashes[name] = hash_file(folder / name)
-    except OSError as error:  # whoever inspects the checkpoint meets the same error, and reports it
-        pass_on_if_from_signal(error)
     return hashes
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_guard.checkpoints.hashing import hash_file
-from hf_guard.common.signals import pass_on_if_from_signal, tolerating
+from hf_guard.common.signals import tolerating
 
 TRAINER_STATE = "trainer_state.json"
 STAMP_KEY = "hf_guard"
@@ -116,11 +116,9 @@ def is_model_only(folder: Path) -> bool:
 
 def read_trainer_state(folder: Path) -> dict[str, Any]:
     """Empty where it cannot be read."""
-    try:
+    state = None
+    with tolerating(OSError, ValueError, RecursionError):
         state = json.loads((folder / TRAINER_STATE).read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        pass_on_if_from_signal(error)
-        return {}
     return state if isinstance(state, dict) and isinstance(state.get("global_step"), int) else {}
 
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
+from hf_guard.common.signals import tolerating
+
 if TYPE_CHECKING:
     from torch import Tensor
-from hf_guard.common.signals import pass_on_if_from_signal
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,6 @@ def tensors_in(path: Path) -> dict[str, StoredTensor]:
 
 def stored_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     """The tensors of several files by their keys. It is empty if one of the files cannot be read."""
-    try:
+    with tolerating(OSError, ValueError):
         return {key: tensor for path in paths for key, tensor in tensors_in(path).items()}
-    except (OSError, ValueError) as error:
-        pass_on_if_from_signal(error)
-        return {}
+    return {}

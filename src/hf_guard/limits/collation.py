@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
-from hf_guard.common.signals import pass_on_if_from_signal
+from hf_guard.common.signals import tolerating
 from hf_guard.findings import Code
 from hf_guard.findings.text import first_line
 from hf_guard.limits.conventions import STANDARD_FIELDS
@@ -63,12 +63,10 @@ def diagnose(rows: Sequence[Any], collate: Callable[[list[Any]], Any], error: Ex
         return Fault(_CODE, missing, f"The dataset raised {raised}", fix, rows=unread)
 
     def passes(positions: Sequence[int], without: str | None = None) -> bool:
-        try:
+        with tolerating(Exception):
             collate([_copy(rows[position], without) for position in positions])
-        except Exception as error:
-            pass_on_if_from_signal(error)
-            return False
-        return True
+            return True
+        return False
 
     records = [row for row in rows if isinstance(row, Mapping)]
     oddities = list(_oddities(records)) if len(records) == len(rows) else []

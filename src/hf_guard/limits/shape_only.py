@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_guard.common.signals import pass_on_if_from_signal
+from hf_guard.common.signals import tolerating
 from hf_guard.common.tensors import tensors_in
 from hf_guard.limits.origins import writes_in_place
 
@@ -59,12 +59,10 @@ class ShapeArithmetic:
         key = (func, _convert(args, _describe), tuple((k, _convert(v, _describe)) for k, v in kwargs.items()))
         if (known := self._results.get(key)) is not None:
             return _convert(known, _from_meta)
-        try:
+        shapes = None
+        with tolerating(Exception):  # the result depends on values, or the call is wrong; the real function tells which
             meta_kwargs = {k: "meta" if k == "device" else _convert(v, _to_meta) for k, v in kwargs.items()}
             shapes = func(*_convert(args, _to_meta), **meta_kwargs)
-        except Exception as error:
-            pass_on_if_from_signal(error)
-            shapes = None  # the result depends on values, or the call is wrong; the real function tells which
         if tensors_in(shapes):
             self._results[key] = shapes
             return _convert(shapes, _from_meta)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hf_guard.api import Code, Rollback
 from hf_guard.api.loss_window import Rise
 from hf_guard.checkpoints import layout
-from hf_guard.common.signals import pass_on_if_from_signal, tolerating
+from hf_guard.common.signals import tolerating
 
 ROLLED_BACK = Code(
     "step.rolled-back",
@@ -65,11 +65,9 @@ class Journal(NamedTuple):
 
     @classmethod
     def read(cls, run_folder: Path) -> "Journal | None":
-        try:
+        with tolerating(OSError, ValueError, TypeError):
             return cls(**json.loads((run_folder / JOURNAL).read_text(encoding="utf-8-sig")))
-        except (OSError, ValueError, TypeError) as error:
-            pass_on_if_from_signal(error)
-            return None
+        return None
 
     def write(self, run_folder: Path) -> None:
         draft = run_folder / f"_{JOURNAL}"

@@ -5,7 +5,7 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from hf_guard.common.signals import pass_on_if_from_signal, tolerating
+from hf_guard.common.signals import tolerating
 from hf_guard.common.tensors import IGNORE_INDEX
 from hf_guard.limits.wording import text_or_ids
 
@@ -46,15 +46,12 @@ class Vocabulary:
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after a text by itself."""
-        if self.tokenizer is None:
-            return [], []
-        try:
+        with tolerating(Exception):  # there is none, it wants boxes or a table, or it has no token for an unknown word
             bare, framed = self.encode("a"), self.encode("a", special=True)
-        except Exception as error:  # it wants boxes or a table with its text, or has no token for an unknown word
-            pass_on_if_from_signal(error)
-            return [], []
-        start = next((at for at in range(len(framed)) if bare and framed[at : at + len(bare)] == bare), None)
-        return ([], []) if start is None else (framed[:start], framed[start + len(bare) :])
+            for start in range(len(framed)):
+                if bare and framed[start : start + len(bare)] == bare:
+                    return framed[:start], framed[start + len(bare) :]
+        return [], []
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         # Calling a fast tokenizer would reset its truncation and padding, which are saved with each checkpoint.
