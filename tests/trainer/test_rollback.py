@@ -13,7 +13,7 @@ from transformers import EarlyStoppingCallback, ProgressCallback, Trainer, Train
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.trainer_utils import get_last_checkpoint
 
-from hf_guard import GuardConfig, GuardError
+from hf_guard import GuardCallback, GuardConfig, GuardError
 from tests.faults.dynamics.parts import pattern_rows
 from tests.faults.resume.identity import masking
 from tests.faults.step.parts import this_rank
@@ -233,6 +233,24 @@ def refusal(folder, **options):
 
 def test_so_it_does_in_a_loop_of_the_users(tmp_path):
     assert "not Trainer's own" in refusal(tmp_path, base=OwnLoop)
+
+
+def test_so_it_does_for_a_guard_that_joins_late(tmp_path):
+    trainer = trainer_for("stock", tmp_path, args={"max_steps": 1})
+    trainer.add_callback(guard := GuardCallback(ROLLBACK))
+    trainer.train()
+    (finding,) = guard.findings
+    assert finding.code == "step.cannot-roll-back" and "began without the guard" in finding.message
+
+
+class Unannounced(Trainer):
+    def train(self):
+        for send in (self.callback_handler.on_epoch_begin, self.callback_handler.on_train_end):
+            send(self.args, self.state, self.control)
+
+
+def test_a_loop_that_never_announces_its_beginning_is_left_alone(tmp_path):
+    assert codes(trained("callback", tmp_path, base=Unannounced)) == []
 
 
 def layer_wise(entry, folder):

@@ -53,6 +53,9 @@ class Rollbacks(Part):
         """The steps that the run could go back to, each with the checkpoint that was the best one then."""
         self._rates: list[tuple[dict[str, Any], Any, Any]] = []
 
+    def open(self) -> None:
+        self.retire(self.before_epoch_begin, self.between_steps, self.before_train_end)  # until training begins
+
     def close(self) -> None:
         self.after_optimizer_step()
         self._drop_start()
