@@ -86,6 +86,14 @@ def test_a_clean_evaluation_is_silent_and_adds_its_metrics_once(entry, tmp_path,
     assert (tmp_path / SUMMARY_NAME).stat().st_mtime_ns == written and capfd.readouterr().err == ""
 
 
+def test_a_metric_beyond_the_range_of_float_counts_as_not_finite(tmp_path):
+    args = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
+    options = {"eval_dataset": class_rows(4, seed=1), "compute_metrics": lambda _: {"count": 10**400}}
+    trainer = make_trainer("callback", tmp_path, args=args, **options)
+    trainer.train()
+    assert not findings(trainer) and stored(tmp_path)["metrics"]["eval_count"] is None
+
+
 def test_an_evaluation_with_a_finding_counts_those_of_the_training_too(tmp_path, capfd):
     rows = class_rows()
     rows[7]["input_ids"][3] = VOCAB

@@ -22,11 +22,17 @@ _ENDS_OF_BOOKKEEPING = ("_runtime", "_per_second", "_time", "num_tokens")
 def metrics_in(logs: Mapping[str, Any]) -> dict[str, float | None]:
     """None stands for a value that is not finite."""
     return {
-        name: float(value) if math.isfinite(value) else None
+        name: _finite(value)
         for name, value in logs.items()
         if isinstance(name, str) and isinstance(value, Real)
         if not (name in _BOOKKEEPING or name.endswith(_ENDS_OF_BOOKKEEPING) or name.startswith("hf_guard_"))
     }
+
+
+def _finite(value: Real) -> float | None:
+    with suppress(OverflowError):  # an int beyond the range of float
+        return float(value) if math.isfinite(value) else None
+    return None
 
 
 def metric_curves(log_history: Iterable[object]) -> tuple[dict[str, float | None], dict[str, Series]]:
