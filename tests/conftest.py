@@ -13,6 +13,7 @@ from accelerate.state import AcceleratorState, GradientState
 from transformers.utils import logging
 
 from hf_guard.cli import main
+from tests.testbed.ranks import make_cuda_repeatable, uses_cuda
 
 _records = tempfile.TemporaryDirectory(prefix="hf-guard-records-")  # not the home folder, for child processes either
 os.environ["HF_GUARD_RECORDS"] = _records.name
@@ -44,6 +45,12 @@ def fresh_accelerate():
     os.environ.update(environment)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def repeatable_cuda():
+    if uses_cuda():
+        make_cuda_repeatable()
 
 
 @pytest.fixture(params=["callback", "trainer"])

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tests.testbed import uses_cuda
+
 _TIMINGS = re.compile(r"runtime|per_second|_time\b|_mem_")
 
 
@@ -85,6 +87,7 @@ def of_process():
     modules, optimizers = torch.nn.modules.module, torch.optim.Optimizer.step.__globals__
     return {
         "random state": [torch.get_rng_state(), np.random.get_state(), hash(random.getstate()[1])],
+        "random state of the GPU": torch.cuda.get_rng_state() if uses_cuda() else None,
         "global hooks": {
             name: len(hooks) for name, hooks in {**vars(modules), **optimizers}.items() if _is_global_hooks(name, hooks)
         },

@@ -9,10 +9,11 @@ import transformers
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration, Trainer, TrainerCallback
 
-from tests.testbed import VOCAB, class_rows, lm_rows
+from tests.testbed import VOCAB, class_rows, device, lm_rows
 
 IS_V5 = int(transformers.__version__.partition(".")[0]) >= 5
 needs_v5 = pytest.mark.skipif(not IS_V5, reason="the stock Trainer of transformers 4 cannot do this")
+host_only = pytest.mark.skipif(device() != "cpu", reason="it needs the CPU, or would end the use of a GPU")
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 DECODER = {
@@ -63,6 +64,10 @@ def feature_rows(count=16):
 
 def held_out(count=6):
     return class_rows(count, seed=1)
+
+
+def held_out_batch():
+    return {name: values.to(device()) for name, values in transformers.default_data_collator(held_out()).items()}
 
 
 def lm_held_out(count=6):

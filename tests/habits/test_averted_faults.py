@@ -9,7 +9,7 @@ from transformers import EarlyStoppingCallback, Trainer, default_data_collator
 
 from tests.habits.parts import Bag, held_out, lm_held_out, on, tiny_llama, with_loss
 from tests.habits.playing import habit
-from tests.testbed import class_rows, tiny_bert
+from tests.testbed import class_rows, device, tiny_bert
 
 SAVES = {"save_strategy": "steps", "save_steps": 4}
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 2}
@@ -117,7 +117,7 @@ def test_rows_hold_a_source_and_a_target_that_repeats(run):
 
 @habit
 def test_the_optimizer_also_holds_a_guide_that_runs_without_gradients(run):
-    model = tiny_bert()
+    model = tiny_bert().to(device())
     guide = copy.deepcopy(model).eval()
 
     def guided(trainer, model, inputs):

@@ -20,7 +20,7 @@ from transformers import (
 
 from tests.habits.parts import Bag, at_step, editing, held_out, on, tiny_llama, tiny_t5, with_loss, words
 from tests.habits.playing import habit
-from tests.testbed import tiny_bert, tiny_gpt2
+from tests.testbed import device, tiny_bert, tiny_gpt2
 from tests.testbed.words import tiny_tokenizer
 
 ALL_COLUMNS = {"remove_unused_columns": False}
@@ -147,7 +147,8 @@ def test_training_step_reads_word_ids_from_a_batch_encoding(run):
 def test_the_model_formats_a_label_and_checks_the_types_of_its_inputs(run):
     class Printing(Bag):
         def forward(self, input_ids, labels):
-            run.see(f"{labels[0]:d}", type(input_ids) is torch.Tensor, vars(input_ids), input_ids.numpy(), repr(labels))
+            run.see(f"{labels[0]:d}", type(input_ids) is torch.Tensor, vars(input_ids), repr(labels))
+            run.see(input_ids.cpu().numpy())
             return super().forward(input_ids, labels)
 
     run.train(Printing())
@@ -167,7 +168,7 @@ def test_a_batch_holds_only_nested_dictionaries(run):
 
     def loss(trainer, model, inputs):
         query, passage = (model(inputs[side]["input_ids"]).logits for side in ("query", "passage"))
-        return F.cross_entropy(query @ passage.T, torch.arange(len(query)))
+        return F.cross_entropy(query @ passage.T, torch.arange(len(query), device=query.device))
 
     run.train(base=with_loss(loss), data_collator=collate)
 
@@ -225,7 +226,8 @@ def test_a_batch_holds_raw_text_that_compute_loss_tokenizes(run):
     tokenizer = tiny_tokenizer()
 
     def loss(trainer, model, inputs):
-        return model(**tokenizer(inputs["text"], padding=True, return_tensors="pt"), labels=inputs["labels"]).loss
+        encoded = tokenizer(inputs["text"], padding=True, return_tensors="pt").to(device())
+        return model(**encoded, labels=inputs["labels"]).loss
 
     rows = [{"text": text, "labels": index % 3} for index, text in enumerate(words(16))]
     run.train(rows=rows, base=with_loss(loss), data_collator=torch.utils.data.default_collate, args=ALL_COLUMNS)

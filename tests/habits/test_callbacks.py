@@ -6,12 +6,12 @@ import pickle
 
 import torch
 from torch.nn.utils import prune
-from transformers import EarlyStoppingCallback, ProgressCallback, Trainer, TrainerCallback, default_data_collator
+from transformers import EarlyStoppingCallback, ProgressCallback, Trainer, TrainerCallback
 
 from tests.habits import outcome
-from tests.habits.parts import Bag, at_step, held_out, lm_held_out, on
+from tests.habits.parts import Bag, at_step, held_out, held_out_batch, host_only, lm_held_out, on
 from tests.habits.playing import habit
-from tests.testbed import tiny_bert, tiny_gpt2
+from tests.testbed import device, tiny_bert, tiny_gpt2
 
 EVENTS = [name.removeprefix("on_") for name in vars(TrainerCallback) if name.startswith("on_")]
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
@@ -98,6 +98,7 @@ def test_a_callback_generates_samples(run):
     run.train(tiny_gpt2(), run.lm_rows(), callbacks=[at_step(2, sample)])
 
 
+@host_only
 @habit
 def test_a_callback_probes_the_model_and_catches_the_error(run):
     def probe(event):
@@ -112,7 +113,7 @@ def test_a_callback_probes_the_model_and_catches_the_error(run):
 @habit
 def test_a_callback_takes_gradients_of_its_own(run):
     def measure(event):
-        event.model(**default_data_collator(held_out())).loss.backward()
+        event.model(**held_out_batch()).loss.backward()
         run.see(event.model.classifier.weight.grad)
         event.model.zero_grad()
 
@@ -131,7 +132,7 @@ def test_a_callback_evaluates_the_same_model_with_a_second_trainer(run):
 
 @habit
 def test_a_moving_average_is_swapped_in_for_evaluation(run):
-    model = tiny_bert()
+    model = tiny_bert().to(device())
     average = [weight.detach().clone() for weight in model.parameters()]
 
     def swap(event):

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 
 from tests.habits.parts import Bag, at_step, editing, held_out, with_loss
 from tests.habits.playing import habit
-from tests.testbed import tiny_bert
+from tests.testbed import device, tiny_bert
 
 EXAMPLE = (torch.tensor([[5, 6, 7], [8, 9, 10]]), torch.tensor([0, 1]))
 
@@ -100,16 +100,19 @@ def test_the_optimizers_step_is_compiled(run):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @habit
 def test_the_model_is_scripted_and_exported_after_training(run):
+    example = tuple(each.to(device()) for each in EXAMPLE)
     trainer = run.train(Bag())
     trainer.evaluate(held_out())
-    run.see(torch.jit.script(trainer.model)(*EXAMPLE), torch.export.export(trainer.model, EXAMPLE).module()(*EXAMPLE))
+    run.see(torch.jit.script(trainer.model)(*example), torch.export.export(trainer.model, example).module()(*example))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @habit
 def test_a_callback_scripts_and_traces_the_model_in_mid_run(run):
+    example = tuple(each.to(device()) for each in EXAMPLE)
+
     def export(event):
-        run.see(torch.jit.script(event.model)(*EXAMPLE), torch.jit.trace(event.model, EXAMPLE, strict=False)(*EXAMPLE))
+        run.see(torch.jit.script(event.model)(*example), torch.jit.trace(event.model, example, strict=False)(*example))
 
     run.train(Bag(), callbacks=[at_step(1, export)])
 

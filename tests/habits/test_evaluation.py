@@ -14,7 +14,7 @@ from transformers import (
     default_data_collator,
 )
 
-from tests.habits.parts import Bag, held_out, lm_held_out, on, tiny_llama, tiny_t5
+from tests.habits.parts import Bag, held_out, held_out_batch, lm_held_out, on, tiny_llama, tiny_t5
 from tests.habits.playing import habit
 from tests.habits.test_loaders import Stream
 from tests.testbed import class_rows, tiny_bert, tiny_gpt2
@@ -189,7 +189,7 @@ def test_evaluate_is_a_benchmark_with_no_loader(run):
     class Benchmarked(Trainer):
         def evaluate(self, *args, **options):
             with torch.inference_mode():
-                return {"eval_score": self.model.eval()(**default_data_collator(held_out())).loss.item()}
+                return {"eval_score": self.model.eval()(**held_out_batch()).loss.item()}
 
     run.train(base=Benchmarked, eval_dataset=held_out(), args={"eval_strategy": "steps", "eval_steps": 2})
 

@@ -18,7 +18,7 @@ from transformers import (
 
 from tests.habits.parts import LAYERS, Bag, Regressor, editing, feature_rows, held_out, on, tiny_llama, with_loss
 from tests.habits.playing import habit
-from tests.testbed import VOCAB, tiny_bert, tiny_gpt2
+from tests.testbed import VOCAB, device, tiny_bert, tiny_gpt2
 
 
 def with_placeholders(rows, placeholder=-200):
@@ -82,7 +82,7 @@ def test_image_placeholders_are_spliced_in_as_embeddings(run):
     def loss(trainer, model, inputs):
         is_image = inputs["input_ids"] == -200
         embeddings = model.get_input_embeddings()(inputs["input_ids"].masked_fill(is_image, 0))
-        embeddings = torch.where(is_image[..., None], torch.ones(16), embeddings)
+        embeddings = torch.where(is_image[..., None], embeddings.new_ones(16), embeddings)
         return model(inputs_embeds=embeddings, labels=inputs["labels"].masked_fill(is_image, -100)).loss
 
     rows = with_placeholders(run.lm_rows())
@@ -192,7 +192,7 @@ def test_training_step_leaves_long_batches_out(run):
     class Choosy(Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
             if inputs["input_ids"].shape[1] > 32:
-                return torch.tensor(0.0)
+                return torch.tensor(0.0, device=device())
             return super().training_step(model, inputs, num_items_in_batch)
 
     rows = run.rows(10)
@@ -208,7 +208,7 @@ def test_training_step_catches_out_of_memory_and_goes_on(run):
                 return super().training_step(model, inputs, num_items_in_batch)
             except torch.OutOfMemoryError:
                 model.zero_grad()
-                return torch.tensor(0.0)
+                return torch.tensor(0.0, device=device())
 
     class Limited(Bag):
         def forward(self, input_ids, labels):
@@ -330,7 +330,8 @@ def test_token_types_are_dropped_before_the_model(run):
 @habit
 def test_words_are_masked_at_random_on_the_device(run):
     def mask(inputs):
-        inputs["input_ids"] = inputs["input_ids"].masked_fill(torch.rand(inputs["input_ids"].shape) < 0.02, 4)
+        ids = inputs["input_ids"]
+        inputs["input_ids"] = ids.masked_fill(torch.rand(ids.shape, device=ids.device) < 0.02, 4)
 
     run.train(base=editing("training_step", mask))
 
@@ -364,7 +365,7 @@ def test_a_callback_resizes_the_embeddings_after_the_batch_was_fetched(run):
     def grow(event):
         if event.state.global_step == 0:
             table = event.model.get_input_embeddings()
-            table.weight.data = torch.cat([table.weight.data, torch.zeros(10, 16)])
+            table.weight.data = torch.cat([table.weight.data, table.weight.new_zeros(10, 16)])
             table.num_embeddings += 10
 
     run.train(rows=with_placeholders(run.rows(), VOCAB + 5), callbacks=[on(step_begin=grow)])
@@ -495,7 +496,7 @@ def test_the_label_smoother_is_replaced_by_an_own_loss(run):
 @habit
 def test_the_whole_run_is_under_the_users_own_autocast(run):
     config = ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
-    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+    with torch.autocast(torch.device(device()).type, torch.bfloat16, cache_enabled=False):
         run.train(ResNetForImageClassification(config), image_rows(8, dtype=torch.bfloat16))
 
 

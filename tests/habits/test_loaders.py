@@ -22,7 +22,7 @@ from transformers import Trainer, default_data_collator
 
 from tests.habits.parts import IS_V5, at_step, held_out, on
 from tests.habits.playing import habit
-from tests.testbed import tiny_gpt2
+from tests.testbed import device, tiny_gpt2
 
 TWO_EPOCHS = {"num_train_epochs": 2}
 
@@ -407,7 +407,11 @@ def around_loaders(change):
     return Wrapping
 
 
-@habit(fault="stop")
+BEHIND_THE_COPY = "stop" if device() == "cpu" else None
+"""Such a loader hands on batches that are on the device already, where the guard does not check them."""
+
+
+@habit(fault=BEHIND_THE_COPY)
 def test_a_loader_around_trainers_own_remaps_placeholder_ids(run):
     def remap(batches):
         return ({**batch, "input_ids": batch["input_ids"].clamp(min=3)} for batch in batches)
@@ -417,7 +421,7 @@ def test_a_loader_around_trainers_own_remaps_placeholder_ids(run):
     run.see(run.train(rows=rows, base=around_loaders(remap)).evaluate(rows[:6]))
 
 
-@habit(fault="stop")
+@habit(fault=BEHIND_THE_COPY)
 def test_a_loader_around_trainers_own_reorders_the_batches(run):
     run.see(run.train(base=around_loaders(lambda batches: list(batches)[::-1])).evaluate(held_out(8)))
 

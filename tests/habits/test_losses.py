@@ -8,7 +8,7 @@ from transformers import BertModel, Trainer
 
 from tests.habits.parts import Bag, held_out, tiny_llama, with_loss
 from tests.habits.playing import habit
-from tests.testbed import tiny_bert, tiny_gpt2
+from tests.testbed import device, tiny_bert, tiny_gpt2
 
 ACCUMULATING = {"gradient_accumulation_steps": 2}
 LONG = {"num_train_epochs": 8, "logging_steps": 1}
@@ -18,7 +18,8 @@ LONG = {"num_train_epochs": 8, "logging_steps": 1}
 def test_classes_are_weighted(run):
     def loss(trainer, model, inputs):
         labels = inputs.pop("labels")
-        return torch.nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 0.5]))(model(**inputs).logits, labels)
+        weight = torch.tensor([1.0, 2.0, 0.5], device=labels.device)
+        return torch.nn.CrossEntropyLoss(weight=weight)(model(**inputs).logits, labels)
 
     run.train(base=with_loss(loss))
 
@@ -61,7 +62,7 @@ def test_r_drop_runs_the_batch_twice(run):
 
 @habit
 def test_a_frozen_teacher_with_a_larger_vocabulary_is_distilled(run):
-    teacher = tiny_bert(seed=1, vocab_size=200).eval()
+    teacher = tiny_bert(seed=1, vocab_size=200).to(device()).eval()
 
     def loss(trainer, model, inputs):
         with torch.no_grad():
@@ -106,7 +107,7 @@ def test_the_loss_calls_forward_directly(run):
 def test_an_encoder_with_no_head_learns_from_in_batch_negatives(run):
     def loss(trainer, model, inputs):
         first, second = (model(inputs["input_ids"]).last_hidden_state.mean(1) for _ in range(2))
-        return F.cross_entropy(first @ second.T, torch.arange(len(first)))
+        return F.cross_entropy(first @ second.T, torch.arange(len(first), device=device()))
 
     run.train(tiny_bert(BertModel), base=with_loss(loss), args=LONG)
 
@@ -265,7 +266,7 @@ def test_gradient_caching_encodes_chunks_twice(run):
             chunks = inputs["input_ids"].chunk(2)
             with torch.no_grad(), torch.random.fork_rng():
                 vectors = torch.cat([model.train()(chunk).logits for chunk in chunks]).requires_grad_()
-            loss = F.cross_entropy(vectors @ vectors.T, torch.arange(len(vectors)))
+            loss = F.cross_entropy(vectors @ vectors.T, torch.arange(len(vectors), device=device()))
             loss.backward()
             for chunk, gradient in zip(chunks, vectors.grad.chunk(2), strict=True):
                 model(chunk).logits.backward(gradient)
@@ -318,14 +319,14 @@ def test_the_model_trains_on_what_it_generates(run):
 def test_compute_loss_swallows_a_nan_loss(run):
     def loss(trainer, model, inputs):
         value = model(**inputs).loss * (torch.nan if trainer.state.global_step == 1 else 1)
-        return value if value.isfinite() else torch.zeros((), requires_grad=True)
+        return value if value.isfinite() else torch.zeros((), device=device(), requires_grad=True)
 
     run.train(base=with_loss(loss))
 
 
 @habit
 def test_a_frozen_teacher_takes_the_fast_path_of_torchs_transformer_layer(run):
-    teacher = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    teacher = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).to(device()).eval()
 
     def loss(trainer, model, inputs):
         vectors = model.table(inputs["input_ids"])
@@ -353,6 +354,6 @@ def test_training_step_calls_itself_on_each_half_of_a_large_batch(run):
 def test_a_language_model_learns_embeddings_and_its_head_is_idle(run):
     def loss(trainer, model, inputs):
         vectors = model(inputs["input_ids"], output_hidden_states=True).hidden_states[-1][:, -1]
-        return F.cross_entropy(vectors[::2] @ vectors[1::2].T, torch.arange(2))
+        return F.cross_entropy(vectors[::2] @ vectors[1::2].T, torch.arange(2, device=device()))
 
     run.train(tiny_llama(), run.lm_rows(20), base=with_loss(loss))

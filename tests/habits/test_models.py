@@ -5,9 +5,20 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from tests.habits.parts import DECODER, LAYERS, Bag, Regressor, feature_rows, held_out, on, tiny_llama, with_loss
+from tests.habits.parts import (
+    DECODER,
+    LAYERS,
+    Bag,
+    Regressor,
+    feature_rows,
+    held_out,
+    host_only,
+    on,
+    tiny_llama,
+    with_loss,
+)
 from tests.habits.playing import habit
-from tests.testbed import VOCAB, lm_rows, tiny_bert, tiny_gpt2
+from tests.testbed import VOCAB, device, lm_rows, tiny_bert, tiny_gpt2
 from tests.testbed.words import tiny_tokenizer
 
 LONG = {"num_train_epochs": 8}
@@ -174,6 +185,7 @@ def test_the_loss_is_sometimes_infinite_and_its_gradient_is_not(run):
     run.train(base=with_loss(loss))
 
 
+@host_only
 @habit
 def test_the_fp16_scaler_overflows_until_it_finds_its_scale(run):
     def loss(trainer, model, inputs):
@@ -276,7 +288,7 @@ def test_a_lazy_layer_finds_its_size_in_the_first_batch(run):
     model = Bag()
     model.head = nn.LazyLinear(3)
     trainer = run.trainer(model)
-    model(torch.tensor([[5]]), torch.tensor([0]))
+    model(torch.tensor([[5]], device=device()), torch.tensor([0], device=device()))
     trainer.train()
 
 
@@ -304,8 +316,8 @@ def test_the_model_keeps_tensors_and_a_device_as_plain_attributes(run):
 
 @habit
 def test_a_model_that_was_placed_by_a_device_map(run):
-    model = tiny_bert()
-    model.hf_device_map = {"bert": "cpu", "classifier": "cpu"}
+    model = tiny_bert().to(device())
+    model.hf_device_map = {"bert": device(), "classifier": device()}
     run.train(model)
 
 

@@ -19,7 +19,7 @@ from transformers import GenerationConfig, LlamaForSequenceClassification, Train
 from tests.habits.parts import Bag, at_step, held_out, on, tiny_llama, with_loss
 from tests.habits.playing import habit
 from tests.habits.test_averted_faults import EVALUATES, SAVES, unsavable_llama
-from tests.testbed import VOCAB, make_trainer, tiny_bert
+from tests.testbed import VOCAB, device, make_trainer, tiny_bert
 from tests.testbed.words import tiny_tokenizer
 
 
@@ -203,7 +203,7 @@ def test_a_callback_thaws_a_frozen_model_when_training_begins(run):
 
 @habit
 def test_an_optimizer_hook_hands_gradients_to_copies_of_the_weights(run):
-    model = tiny_bert()
+    model = tiny_bert().to(device())
     masters = {weight: weight.detach().clone().requires_grad_() for weight in model.parameters()}
     optimizer = torch.optim.SGD(masters.values(), lr=0.1)
     optimizer.register_step_pre_hook(lambda *_: [setattr(masters[w], "grad", w.grad) for w in masters] and None)

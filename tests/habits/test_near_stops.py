@@ -10,7 +10,7 @@ from transformers import BertForTokenClassification, Trainer, TrainerCallback
 from tests.faults.batch.parts import image_rows, tiny_vit
 from tests.faults.batch.rows import Files
 from tests.habits.playing import habit
-from tests.testbed import VOCAB, class_rows, tiny_bert
+from tests.testbed import VOCAB, class_rows, device, tiny_bert
 
 
 @habit(fault=None)
@@ -38,7 +38,7 @@ def test_a_callback_gives_the_head_a_new_class_just_before_its_first_row(run):
     class Growing(TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):
             if state.global_step == 3:
-                model.classifier, model.num_labels = nn.Linear(16, 4), 4
+                model.classifier, model.num_labels = nn.Linear(16, 4).to(device()), 4
 
     rows = run.rows()
     rows[14]["labels"] = 3

@@ -23,7 +23,7 @@ from tests.habits.parts import Bag, at_step, held_out, lm_held_out, on, tiny_lla
 from tests.habits.playing import habit
 from tests.habits.test_averted_faults import EVALUATES, SAVES
 from tests.habits.test_libraries import generating, length_reward, lora, spaced, train_trl
-from tests.testbed import lm_rows, tiny_bert
+from tests.testbed import device, lm_rows, tiny_bert
 from tests.testbed.words import tiny_tokenizer
 
 
@@ -207,7 +207,8 @@ class Shares(IterableDataset):
 def test_workers_give_different_texts_with_the_same_labels(run):
     class Reads(Bag):
         def forward(self, texts, labels):
-            return super().forward(torch.tensor([[int(word) for word in text.split()] for text in texts]), labels)
+            ids = [[int(word) for word in text.split()] for text in texts]
+            return super().forward(torch.tensor(ids, device=device()), labels)
 
     def collate(rows):
         return {"texts": [row["texts"] for row in rows], "labels": torch.tensor([row["labels"] for row in rows])}
@@ -309,7 +310,7 @@ def test_a_penalty_is_never_earned(run):
 class Outside(Bag):
     def __init__(self):
         super().__init__()
-        self.scales = [torch.ones(3, requires_grad=True)]
+        self.scales = [torch.ones(3, device=device(), requires_grad=True)]
 
     def forward(self, input_ids, labels):
         return {"loss": F.cross_entropy(super().forward(input_ids, labels)["logits"] * self.scales[0], labels)}

@@ -7,18 +7,18 @@ from transformers import Trainer
 
 from tests.habits.parts import Bag, at_step, held_out, on, with_loss
 from tests.habits.playing import habit
-from tests.testbed import tiny_bert
+from tests.testbed import device, tiny_bert
 
 LONG = {"num_train_epochs": 6}
 
 
 def train_with(run, make_optimizer, model=None, **options):
-    model = model or Bag()
+    model = (model or Bag()).to(device())
     return run.train(model, optimizers=(make_optimizer(model.parameters()), None), **options)
 
 
 def poison_one_gradient(model):
-    model.head.bias.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(0), torch.nan))
+    model.head.bias.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(0, device=device()), torch.nan))
     return model
 
 
@@ -67,7 +67,7 @@ def test_the_optimizer_holds_a_weight_that_is_not_in_the_model(run):
 
 @habit
 def test_only_an_outside_prompt_trains_and_the_model_is_frozen(run):
-    model, prompt = tiny_bert().requires_grad_(False), torch.nn.Parameter(torch.zeros(16))
+    model, prompt = tiny_bert().requires_grad_(False), torch.nn.Parameter(torch.zeros(16, device=device()))
 
     def loss(trainer, model, inputs):
         vectors = model.get_input_embeddings()(inputs["input_ids"]) + prompt
@@ -141,7 +141,7 @@ def test_each_weight_is_updated_during_backward_and_the_optimizer_is_a_dummy(run
         def step(self, closure=None):
             pass
 
-    model = Bag()
+    model = Bag().to(device())
     optimizers = {weight: AdamW([weight]) for weight in model.parameters()}
 
     def update(weight):
@@ -343,7 +343,7 @@ def test_training_step_does_everything_and_leaves_trainer_a_dummy_optimizer(run)
         def training_step(self, model, inputs, num_items_in_batch=None):
             for weight in model.parameters():
                 weight.add_(torch.randn_like(weight), alpha=1e-3)
-            return torch.tensor(0.0)
+            return torch.tensor(0.0, device=device())
 
     dummy = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=0.0)
     run.train(Bag().requires_grad_(False), run.rows(32), base=Perturbing, optimizers=(dummy, None))

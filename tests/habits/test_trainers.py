@@ -15,9 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import Trainer, default_data_collator
 from transformers.trainer_callback import CallbackHandler
 
-from tests.habits.parts import Bag, at_step, editing, held_out, lm_held_out, on, with_loss
+from tests.habits.parts import Bag, at_step, editing, held_out, held_out_batch, lm_held_out, on, with_loss
 from tests.habits.playing import habit
-from tests.testbed import class_rows, tiny_bert, tiny_gpt2
+from tests.testbed import class_rows, device, tiny_bert, tiny_gpt2
 
 
 @habit
@@ -49,7 +49,7 @@ def test_the_model_is_replaced_between_two_calls(run):
 @habit
 def test_the_model_is_replaced_for_prediction_only(run):
     trainer = run.train()
-    trainer.model = tiny_bert(num_labels=5)
+    trainer.model = tiny_bert(num_labels=5).to(device())
     run.see(trainer.predict([{**row, "labels": 4} for row in held_out()]))
 
 
@@ -303,7 +303,7 @@ def test_train_is_a_loop_that_fires_no_event(run):
 
 @habit
 def test_the_trainers_methods_are_called_by_hand(run):
-    trainer, batch = run.trainer(), default_data_collator(held_out())
+    trainer, batch = run.trainer(), held_out_batch()
     trainer.create_optimizer()
     trainer.current_gradient_accumulation_steps = 1
     run.see(trainer.compute_loss(trainer.model, batch), trainer.training_step(trainer.model, batch))
@@ -348,7 +348,7 @@ def test_a_loop_by_hand_after_ctrl_c_keeps_no_batch(run):
         trainer.train()
     kept = []
     for _ in range(4):
-        batch = default_data_collator(held_out())
+        batch = held_out_batch()
         trainer.model(**batch).loss.backward()
         trainer.optimizer.step()
         kept.append(weakref.ref(batch.pop("input_ids")))
@@ -545,7 +545,7 @@ def test_the_type_of_the_trainer_is_patched(run):
 @habit
 def test_a_callback_puts_another_model_in_for_one_evaluation(run):
     def evaluate_teacher(event):
-        trainer.model = trainer.model_wrapped = tiny_bert(vocab_size=300, num_labels=9)
+        trainer.model = trainer.model_wrapped = tiny_bert(vocab_size=300, num_labels=9).to(device())
         run.see(trainer.evaluate([{**row, "input_ids": [250] * 8, "labels": 8} for row in held_out()]))
         trainer.model = trainer.model_wrapped = event.model
 

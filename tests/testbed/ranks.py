@@ -1,4 +1,4 @@
-"""Runs a function on several real gloo ranks."""
+"""Runs a function on several real ranks: with gloo, or under TEST_DEVICE=cuda with NCCL."""
 
 import gc
 import multiprocessing
@@ -17,6 +17,19 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.testbed.preload"])
 
 
+def uses_cuda():
+    return os.environ.get("TEST_DEVICE") == "cuda"
+
+
+def group_backend():
+    return "nccl" if uses_cuda() else "gloo"
+
+
+def make_cuda_repeatable():
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def run_on_ranks(function, *args, ranks=2, time_limit=180):
     """Call `function(*args)` on each rank, and return the results in rank order. A hang or an error is a failure."""
     return run_in_processes(_context, _as_rank, [(rank, ranks, function, args) for rank in range(ranks)], time_limit)
@@ -26,7 +39,7 @@ def reconnect():
     """Give the ranks a new process group, after a test has broken theirs. All ranks call this together."""
     store, rank, ranks = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
-    dist.init_process_group("gloo", store=dist.PrefixStore("again", store), rank=rank, world_size=ranks)
+    dist.init_process_group(group_backend(), store=dist.PrefixStore("again", store), rank=rank, world_size=ranks)
 
 
 def run_in_processes(context, function, calls, time_limit):
@@ -74,9 +87,14 @@ def _main(function, args, rank, folder, environment):
 def _as_rank(folder, rank, ranks, function, args):
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    if uses_cuda():
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. Those talk over loopback.
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+        make_cuda_repeatable()
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as under torchrun
     store = dist.FileStore(f"{folder}/store", ranks)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    dist.init_process_group(group_backend(), store=store, rank=rank, world_size=ranks)
     result = function(*args)
     # No rank leaves while another still needs it. Not a barrier: the test may have left a collective half done.
     store.set(f"done {rank}", "")

@@ -6,6 +6,7 @@ from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from hf_guard import GuardCallback, GuardedTrainer, GuardMixin
 from tests.testbed.models import class_rows, tiny_bert
+from tests.testbed.ranks import group_backend, uses_cuda
 
 ENTRIES = ("callback", "trainer")
 
@@ -14,8 +15,9 @@ def uses_xla():
     return "PJRT_DEVICE" in os.environ
 
 
-def uses_stand_in():
-    return "ACCELERATE_TORCH_DEVICE" in os.environ
+def device():
+    """Where the Trainers of `make_args` put their model, off XLA."""
+    return os.environ.get("ACCELERATE_TORCH_DEVICE") or ("cuda:0" if uses_cuda() else "cpu")
 
 
 def make_args(output_dir, args_class=TrainingArguments, **overrides):
@@ -27,11 +29,11 @@ def make_args(output_dir, args_class=TrainingArguments, **overrides):
         "save_strategy": "no",
         "report_to": [],
         "disable_tqdm": True,
-        "dataloader_pin_memory": uses_stand_in(),
-        "use_cpu": not (uses_xla() or uses_stand_in()),
+        "dataloader_pin_memory": device() != "cpu",
+        "use_cpu": device() == "cpu" and not uses_xla(),
     }
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        defaults["ddp_backend"] = "gloo"
+        defaults["ddp_backend"] = group_backend()
     return args_class(output_dir=str(output_dir), **{**defaults, **overrides})
 
 

@@ -1,0 +1,20 @@
+"""The faults of the catalogue on CUDA. The stock Trainer's side is left to the CPU, as it would cost the device."""
+
+import pytest
+import torch
+
+from tests.faults.test_catalogue import cases, play
+from tests.testbed import uses_cuda
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not uses_cuda(), reason="needs TEST_DEVICE=cuda")]
+
+
+@pytest.mark.parametrize("case", cases(lambda case: case.code and case.in_all_versions and not case.xla))
+def test_a_fault_is_named_and_the_device_stays_usable(case, tmp_path):
+    guarded = play(case, case.entries[0], tmp_path)
+    named = [finding for finding in guarded.findings if finding.code == case.code]
+    assert named, (guarded.error, guarded.findings)
+    assert set(case.rows) <= {row for finding in named for row in finding.rows}
+    if all(finding.action == "repaired" for finding in named):
+        assert guarded.right, guarded.error
+    assert torch.ones(2, device="cuda").sum().item() == 2
