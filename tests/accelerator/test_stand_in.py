@@ -29,6 +29,7 @@ SAMPLE = {
     "habits/test_batches.py": ["test_a_collator_counts_its_calls", "test_a_batch_is_a_tuple_of_tensors"],
     "habits/test_callbacks.py": ["test_a_callback_predicts_inside_an_accumulation_window"],
     "habits/test_evaluation.py": ["test_several_evaluation_sets"],
+    "habits/test_faults_in_habits.py": ["a nested batch-id-9", "fields of other names-label-9", "second task-id-9"],
     "habits/test_loaders.py": ["test_the_loader_is_a_list"],
     "habits/test_optimizers.py": ["test_a_callback_replaces_the_optimizer_in_mid_run"],
     "rehearsal/test_laws.py": ["test_attention_to_later_tokens"],

@@ -12,9 +12,9 @@ from transformers import BertModel, LlamaForSequenceClassification, default_data
 
 from hf_guard import GuardError
 from tests.habits import test_loaders
-from tests.habits.parts import Bag, editing, tiny_llama, with_loss, words
+from tests.habits.parts import Bag, editing, host_only, tiny_llama, with_loss, words
 from tests.habits.playing import Run, missed_fault
-from tests.testbed import VOCAB, class_rows, lm_rows, tiny_bert
+from tests.testbed import VOCAB, class_rows, device, lm_rows, tiny_bert, uses_cuda
 from tests.testbed.words import tiny_tokenizer
 
 FIRST_STEP, LATER = 6, 9
@@ -23,7 +23,7 @@ FIRST_STEP, LATER = 6, 9
 
 def weighted(trainer, model, inputs):
     labels = inputs.pop("labels")
-    return F.cross_entropy(model(**inputs).logits, labels, weight=torch.tensor([1.0, 2.0, 3.0]))
+    return F.cross_entropy(model(**inputs).logits, labels, weight=torch.tensor([1.0, 2.0, 3.0], device=device()))
 
 
 def gathered(trainer, model, inputs):
@@ -31,7 +31,7 @@ def gathered(trainer, model, inputs):
 
 
 def head_outside_the_model():
-    head = torch.nn.Linear(16, 3)
+    head = torch.nn.Linear(16, 3).to(device())
 
     def loss(trainer, model, inputs):
         return F.cross_entropy(head(model(inputs["input_ids"]).pooler_output), inputs["labels"])
@@ -56,6 +56,19 @@ def labels_from_one(rows):
     return {"base": editing("_prepare_inputs", lambda inputs: inputs.update(labels=inputs["labels"] - 1))}
 
 
+def second_task(rows):
+    """Its fields first come in the third batch."""
+
+    def collate(some):
+        is_second = some[0]["input_ids"] in [rows[row]["input_ids"] for row in (14, LATER, 8, 5)]
+        return {"second" if is_second else "first": default_data_collator(some)}
+
+    return {
+        "base": with_loss(lambda trainer, model, inputs: model(**next(iter(inputs.values()))).loss),
+        "data_collator": collate,
+    }
+
+
 def adapted():
     return peft.get_peft_model(tiny_bert(), peft.LoraConfig(r=2, task_type="SEQ_CLS", target_modules=["query"]))
 
@@ -78,6 +91,13 @@ SET_UPS = {
         "base": with_loss(lambda trainer, model, inputs: model(**inputs["task"]).loss),
         "data_collator": lambda rows: {"task": default_data_collator(rows)},
     },
+    "fields of other names": lambda rows: {
+        "base": with_loss(lambda trainer, model, inputs: model(inputs["anchor"], labels=inputs["kind"]).loss),
+        "data_collator": lambda rows: {
+            new: default_data_collator(rows)[old] for new, old in (("anchor", "input_ids"), ("kind", "labels"))
+        },
+    },
+    "a second task": second_task,
     "a tuple batch": lambda rows: {
         "model": Bag(),
         "base": with_loss(lambda trainer, model, inputs: model(*inputs)["loss"]),
@@ -116,6 +136,10 @@ def finding_that_stops(trainer):
 @pytest.mark.parametrize("fault", ["id", "label"])
 @pytest.mark.parametrize("set_up", SET_UPS)
 def test_a_fault_in_one_row(tmp_path, refusals, set_up, fault, row):
+    # The fields of a tuple have no names to keep limits under, so its labels are only named once the loss has failed.
+    fails_first = (set_up, fault) == ("a tuple batch", "label")
+    if fails_first and uses_cuda():
+        pytest.skip("it would end the use of the GPU")
     rows = class_rows(16)
     if fault == "id":
         rows[row]["input_ids"][1] = VOCAB
@@ -125,10 +149,10 @@ def test_a_fault_in_one_row(tmp_path, refusals, set_up, fault, row):
     finding = finding_that_stops(Run(entry, tmp_path).trainer(rows=rows, **SET_UPS[set_up](rows)))
     assert (finding.code, finding.rows) == (f"batch.{fault}-out-of-range", (row,))
     assert finding.step == (1 if row == FIRST_STEP else 3)
-    # The fields of a tuple have no names to keep limits under, so its labels are only named once the loss has failed.
-    assert refusals.total() == ((set_up, fault) == ("a tuple batch", "label"))
+    assert refusals.total() == fails_first
 
 
+@host_only
 def test_the_stock_trainer_runs_the_operation_that_fails(tmp_path, refusals):
     rows = lm_rows(16)
     rows[LATER]["labels"][3] = VOCAB

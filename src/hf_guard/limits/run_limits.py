@@ -134,7 +134,7 @@ class RunLimits:
         inspector = self.inspector
         sizes = {size for tensor in tensors_of(batch).values() for size in tensor.shape}
         for bound in seen:
-            if is_label(bound.field) or not (inspector.library_code and inspector.dry_run.takes(bound.field, batch)):
+            if is_label(bound.field) or not (inspector.library_code and bound.field in inspector.dry_run.named):
                 known = [each for each in self._bounds.get(bound.field, ()) if not each.presumed]
                 is_new = all((each.lane, each.low, each.high) != (bound.lane, bound.low, bound.high) for each in known)
                 # Classes that belong to no layer of the model may be the batch's own rows or tokens.

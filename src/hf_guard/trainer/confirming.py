@@ -23,6 +23,7 @@ from hf_guard.trainer.accumulation import Accumulation, StepCall, copy_of
 from hf_guard.trainer.forwards import outermost
 from hf_guard.trainer.route import Route
 
+_MOST_FIELDS_TRACED = 64
 _ABOUT_AN_INDEX = re.compile("out of (range|bounds)|must be (smaller than num_classes|non-negative)")
 
 
@@ -31,7 +32,7 @@ class Confirming:
         self._trainer, self._session, self._run, self._policy = trainer, session, session.run, policy
         self._route = route
         self._accumulation: Accumulation | None = None
-        self._has_learned = False
+        self._traced_fields: set[str] = set()
 
     def before_counting(self, pending: PendingBatch) -> None:
         """Rows that are left out now are not in Trainer's `num_items_in_batch`."""
@@ -87,7 +88,7 @@ class Confirming:
         pending: PendingBatch,
         recount: Callable[[], None],
     ) -> Any:
-        """A suspect batch and the first one are watched closely. Of any other, only what reaches the tables is."""
+        """A suspect batch, or one with a new field, is watched closely. Of others, only what reaches the tables is."""
         policy, limits, batch, alone = self._policy, self._run.limits, pending.batch, self._session.ranks.size == 1
         # A step can be given up only where no other rank waits inside it, and made anew only from the loader's batch.
         repeatable = (
@@ -96,7 +97,8 @@ class Confirming:
             and bool(batch.fields)
             and not self._run.backend.updates_in_backward(self._run.optimizer)
         )
-        learns = batch.training and not self._has_learned and self._route.can_trace and bool(batch.fields)
+        is_new = len(self._traced_fields) < _MOST_FIELDS_TRACED and not self._traced_fields.issuperset(batch.fields)
+        learns = is_new and batch.training and self._route.can_trace
         closely, unexplained = bool(batch.suspicions) or learns, None
         while True:
             if closely:  # the user's code may change the tensors in place
@@ -135,7 +137,7 @@ class Confirming:
             limits.record_harmless(batch)
             if learns and (names := limits.unknown_ranges(batch.fields)):
                 self._run.cannot_check(f"the range of {listing(names)} (no table or loss was seen to take it)")
-            self._has_learned |= learns
+            self._traced_fields.update(batch.fields if learns else ())
         if batch.training and self._accumulation and self._accumulation.may_start_again:
             pending.inputs = given
         return result
