@@ -9,7 +9,9 @@ from tests.testbed import uses_cuda
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not uses_cuda(), reason="needs TEST_DEVICE=cuda")]
 
 
-@pytest.mark.parametrize("case", cases(lambda case: case.code and case.in_all_versions and not case.xla))
+@pytest.mark.parametrize(
+    "case", cases(lambda case: case.code and case.entries and case.in_all_versions and not case.xla)
+)
 def test_a_fault_is_named_and_the_device_stays_usable(case, tmp_path):
     guarded = play(case, case.entries[0], tmp_path)
     named = [finding for finding in guarded.findings if finding.code == case.code]

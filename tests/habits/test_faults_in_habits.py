@@ -69,6 +69,15 @@ def second_task(rows):
     }
 
 
+def narrow_ids():
+    def collate(rows):
+        batch = default_data_collator(rows)
+        return {**batch, "input_ids": batch["input_ids"].to(torch.uint16)}
+
+    widening = editing("_prepare_inputs", lambda inputs: inputs.update(input_ids=inputs["input_ids"].long()))
+    return {"base": widening, "data_collator": collate}
+
+
 def adapted():
     return peft.get_peft_model(tiny_bert(), peft.LoraConfig(r=2, task_type="SEQ_CLS", target_modules=["query"]))
 
@@ -98,6 +107,7 @@ SET_UPS = {
         },
     },
     "a second task": second_task,
+    "ids in uint16": lambda rows: narrow_ids(),
     "a tuple batch": lambda rows: {
         "model": Bag(),
         "base": with_loss(lambda trainer, model, inputs: model(*inputs)["loss"]),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_guard.limits.bound import Lane
+from hf_guard.limits.fields import is_integer
 
 _SAME_PLACE = {"to", "long", "int", "float", "double", "type", "type_as", "cpu", "cuda", "clone", "contiguous"}
 _OFFSETS = {"add", "radd", "iadd", "sub", "isub"}
@@ -38,7 +39,8 @@ class Origins:
 
     def follow(self, field: str, tensor: Tensor, lane: Lane | None = None) -> None:
         first = 1 + sum(source.values.numel() for source in self._sources)
-        self._sources.append(FollowedField(field, tensor.detach().to("cpu", copy=True), first, lane))
+        dtype = torch.long if is_integer(tensor) else tensor.dtype  # torch has no arithmetic for uint16
+        self._sources.append(FollowedField(field, tensor.detach().to("cpu", dtype, copy=True), first, lane))
         self._write(tensor, torch.arange(first, first + tensor.numel()).view(tensor.shape))
 
     def follows(self, value: Any) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests.faults.case import fault, healthy
-from tests.testbed import VOCAB
+from tests.testbed import VOCAB, device
 
 NO_CUDA = "not compiled with CUDA|NVIDIA driver|CUDA GPUs|same device"
 NOT_XLA = "XLA tensor"
@@ -56,7 +56,7 @@ def exempt_attribute_remembers_a_gpu(scene, fix):
 
 @healthy()
 def remembered_devices_that_are_right_or_mean_something_else(scene):
-    model = Masker("cpu", projection=True)
+    model = Masker(device(), projection=True)
     model.options.offload_device, model.options.backend, model.options.device_type = "cuda:1", "cuda", "cuda"
     scene.trainer(model).train()
     return model.options.offload_device == "cuda:1"

@@ -6,7 +6,7 @@ from transformers import BertForSequenceClassification
 
 from tests.faults.case import fault, healthy
 from tests.faults.resume.stages import SAVING, StopAt, resumes_identically
-from tests.testbed import class_rows, lm_rows, same_weights, tiny_bert, tiny_gpt2
+from tests.testbed import class_rows, device, lm_rows, same_weights, tiny_bert, tiny_gpt2
 
 
 class SavedUnderAPrefix(BertForSequenceClassification):
@@ -73,7 +73,7 @@ def table_resized_since_the_save(scene, fix):
 
 def resumes_with_a_head_in_the_loss(scene, attached):
     def trained(make, resume=None, **given):
-        model, head = tiny_bert(), nn.Linear(3, 3)
+        model, head = tiny_bert(), nn.Linear(3, 3).to(device())
         given["optimizers"] = torch.optim.AdamW([*model.parameters(), *head.parameters()]), None
         if attached:
             model.loss_head = head

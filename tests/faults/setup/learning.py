@@ -9,7 +9,7 @@ from transformers import BertForTokenClassification, get_constant_schedule
 from tests.faults.case import healthy
 from tests.faults.setup.mistake import mistake
 from tests.faults.setup.parts import END, SHORT, finishes, moves, pretrained_llama, tiny_llama, trl_trainer, words
-from tests.testbed import class_rows, tiny_bert
+from tests.testbed import class_rows, device, tiny_bert
 
 
 @mistake("step.warmup-too-long", "warm-up has 500 steps, but the run has only 8")
@@ -54,7 +54,9 @@ def every_completion_gets_the_same_reward(scene, fix):
 @mistake("step.constant-reward", "every completion was cut off")
 def every_completion_is_cut_off_and_masked(scene, fix):
     model = tiny_llama()
-    model.lm_head.register_forward_hook(lambda _, __, scores: scores.index_fill(-1, torch.tensor([0, END]), -100))
+    model.lm_head.register_forward_hook(
+        lambda _, __, scores: scores.index_fill(-1, torch.tensor([0, END], device=device()), -100)
+    )
     return moves(grpo(scene, graded, model, **{"mask_truncated_completions": True, "max_steps": 2, **fix.keywords}))
 
 
@@ -98,7 +100,9 @@ def tagger_has_one_class(scene, fix):
 @mistake("step.constant-loss", "constant at 0, with no gradient, in all 4 steps.*Each batch has one row")
 def contrastive_loss_has_no_negatives(scene, fix):
     def in_batch_negatives(outputs, labels, num_items_in_batch=None):
-        return torch.nn.functional.cross_entropy(outputs.logits @ outputs.logits.T, torch.arange(len(labels)))
+        return torch.nn.functional.cross_entropy(
+            outputs.logits @ outputs.logits.T, torch.arange(len(labels), device=device())
+        )
 
     args = {"max_steps": 4, "per_device_train_batch_size": 1, **fix.keywords}
     return moves(scene.trainer(args=args, compute_loss_func=in_batch_negatives))

@@ -103,7 +103,8 @@ def trl_trainer(scene, kind, model, rows, args=None, **kwargs):
 def logits(model, rows=None):
     rows = rows or text_rows(2)
     with torch.no_grad():
-        return model.eval()(input_ids=torch.tensor([row["input_ids"] for row in rows])).logits
+        ids = torch.tensor([row["input_ids"] for row in rows], device=next(model.parameters()).device)
+        return model.eval()(input_ids=ids).logits.cpu()
 
 
 def same_outputs(first, second, rows=None):
