@@ -46,11 +46,12 @@ class Structure:
         reusable, wide = not self._media.depends_on_values(batch), []
         for name, value in batch.items():
             if self._is_sequence(name, value) and value.shape[-1] > self.lengths.surely_fit:
-                wide.append(name)
                 if fault := self.lengths.check(batch, name):
                     reusable = False
                     faults.append(fault)
                     batch = fault.mend(batch) if fault.mend else batch
+                elif value.shape[-1] > self.lengths.surely_fit:  # the check may have raised it
+                    wide.append(name)
         if not (self._layouts.is_familiar(batch) and self._media.is_familiar(batch)):
             found = self._ask_model(batch) if self._freely or looks_wrong(batch) else []
             faults += found
