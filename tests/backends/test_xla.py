@@ -47,6 +47,12 @@ def test_healthy_steps_and_logs_add_no_transfer_execution_or_compilation(tmp_pat
     assert findings(guarded) == [] and same_weights(stock.model, guarded.model)
 
 
+def test_a_new_epoch_compiles_nothing(tmp_path):
+    counting, args = Counting(), {**PLAIN, "num_train_epochs": 2, "lr_scheduler_type": "constant"}
+    make_trainer("callback", tmp_path, tiny_bert(**SMALL), args=args, callbacks=[counting]).train()
+    assert counting.at[11]["CompileTime"] == counting.at[8]["CompileTime"]
+
+
 def test_a_resume_is_sealed_and_verified(tmp_path):
     args = {**PLAIN, "save_strategy": "steps", "save_steps": 2}
     whole = make_trainer("callback", tmp_path, tiny_bert(**SMALL), class_rows(16), args=args)

@@ -34,6 +34,7 @@ class Updates(Part):
     _loss_before_step: Tensor | float = 0.0
     """Trainer's running sum for the log."""
     _logged_loss: float | None = None
+    _flag_on_loss: Tensor | None = None
 
     def __init__(self, trainer: Trainer, session: Session) -> None:
         super().__init__(trainer, session)
@@ -137,7 +138,9 @@ class Updates(Part):
                 self._loss_before_step = running_loss.clone()
             return result
         # On XLA even that would be a read more, so the flag rides on the loss that Trainer is going to log.
-        running_loss.masked_fill_(guard.any_unread_bad, math.nan)
+        if guard.any_unread_bad is not self._flag_on_loss:  # twice, as at an epoch's end, would be a new graph
+            self._flag_on_loss = guard.any_unread_bad
+            running_loss.masked_fill_(guard.any_unread_bad, math.nan)
         self._logged_loss, logs = None, control.should_log
         result = proceed(running_loss, *args, **kwargs)
         if logs and self._logged_loss is not None:
