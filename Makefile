@@ -20,7 +20,7 @@ XLA_PY = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	LD_LIBRARY_PATH="$$(.venv-xla/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
 	.venv-xla/bin/python
 
-.PHONY: demo test test-habits test-4.57 test-xla test-versions test-gpu test-kill test-reports test-rollback lint sweep rehearsals faults bench bench-xla docs
+.PHONY: demo test test-habits test-4.57 test-xla test-versions test-gpu test-on-gpu test-kill test-reports test-rollback lint sweep rehearsals faults bench bench-xla docs
 
 demo: .venv/core
 	$(PY) examples/demo.py
@@ -42,9 +42,15 @@ test-xla: .venv-xla/ready
 test-versions: .venv-versions/ready
 	.venv-versions/bin/python -m tests.versions $(ARGS)
 
-# In the environment that is active, which needs torch for CUDA, transformers, accelerate, xxhash, peft and pytest.
+# Both use the environment that is active, which needs torch for CUDA. This one needs only the core, peft and pytest.
 test-gpu:
 	PYTHONPATH=src:. $(PYTHON) -m pytest -q -m gpu $$(grep -rl --include="test_*.py" mark.gpu tests --exclude-dir=gpu) tests/gpu $(PYTEST_ARGS)
+
+# The ordinary tests with their Trainers on the GPU, and their ranks over NCCL. It needs the extra `test`.
+ON_GPU = gpu/test_catalogue.py habits rehearsal trainer/test_rollback.py backends/test_choice.py
+test-on-gpu:
+	TEST_DEVICE=cuda PYTORCH_NVML_BASED_CUDA_CHECK=1 PYTHONPATH=src:. $(PYTHON) $(PYTEST) -m "not xla" \
+		-k "not zero2 and not zero3" $(addprefix tests/,$(ON_GPU))
 
 # The thirty public reports on the stock Trainer, and with their remedies.
 test-reports: .venv/ready

@@ -13,11 +13,11 @@ from tests.faults.dynamics.parts import pattern_rows
 from tests.faults.mesh.models import Probe, probe_rows
 from tests.faults.mesh.threads import TwoGpuTrainer
 from tests.faults.resume.devices import Masker
-from tests.faults.step.parts import Bag, at
+from tests.faults.step.parts import Bag
 from tests.testbed import codes, findings, make_trainer, same_weights, tiny_bert
 from tests.testbed.sharded import tiny_llama
 from tests.trainer.test_replicas import reformer_rows, tiny_reformer
-from tests.trainer.test_rollback import SAVING, LeavesOut
+from tests.trainer.test_rollback import SAVING, Jolt, LeavesOut
 
 STEADY = range(51, 61)
 """Steps after those in which most checks look, with one log."""
@@ -149,21 +149,9 @@ def test_ragged_outputs_are_joined_from_the_device(tmp_path):
     assert predictions[:, 0].tolist() == [[row, row if row >= 8 else -100] for row in range(10)]
 
 
-class LeavesOutOnDevice(LeavesOut):
-    def training_step(self, *args, **kwargs):
-        return super().training_step(*args, **kwargs).to(self.args.device)
-
-
 @pytest.mark.parametrize(("saves", "dropout", "back_to"), [("steps", 0.0, 21), ("no", 0.1, 0)])
 def test_a_jolted_run_is_rolled_back_to_a_checkpoint_or_to_the_start(tmp_path, saves, dropout, back_to):
     """Trainer's checkpoint lacks this device's generator, and the guard's own copy of the start has it."""
-    jolts = [23]
-
-    def jolt(next_step, model, _):
-        if next_step - 1 in jolts:
-            jolts.clear()
-            for weight in model.parameters():
-                weight.data += 50 * torch.randn(weight.shape).to(weight.device)
 
     def trained(entry, **options):
         args, model = {**SAVING, "save_strategy": saves}, tiny_llama(attention_dropout=dropout)
@@ -171,6 +159,6 @@ def test_a_jolted_run_is_rolled_back_to_a_checkpoint_or_to_the_start(tmp_path, s
         trainer.train()
         return trainer
 
-    healed = trained("callback", guard=GuardConfig(on_divergence="rollback"), callbacks=[at("on_step_end", jolt)])
+    healed = trained("callback", guard=GuardConfig(on_divergence="rollback"), callbacks=[Jolt()])
     assert any(f"back to step {back_to}, without steps 22 to 28" in each.message for each in findings(healed))
-    assert same_weights(healed.model, trained("stock", base=LeavesOutOnDevice).model)
+    assert same_weights(healed.model, trained("stock", base=LeavesOut).model)

@@ -26,6 +26,7 @@ SAMPLE = {
         "table_resized_since_the_save",
         "own_mask_that_is_not_causal",
     ],
+    "gpu/test_catalogue.py": ["classes_counted_from_one"],
     "habits/test_batches.py": ["test_a_collator_counts_its_calls", "test_a_batch_is_a_tuple_of_tensors"],
     "habits/test_callbacks.py": ["test_a_callback_predicts_inside_an_accumulation_window"],
     "habits/test_evaluation.py": ["test_several_evaluation_sets"],

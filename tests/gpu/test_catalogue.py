@@ -1,12 +1,12 @@
-"""The faults of the catalogue on CUDA. The stock Trainer's side is left to the CPU, as it would cost the device."""
+"""The faults of the catalogue on a device. The stock Trainer plays them on the CPU, where it cannot lose a GPU."""
 
 import pytest
 import torch
 
 from tests.faults.test_catalogue import cases, play
-from tests.testbed import uses_cuda
+from tests.testbed import device
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not uses_cuda(), reason="needs TEST_DEVICE=cuda")]
+pytestmark = pytest.mark.skipif(device() == "cpu", reason="needs TEST_DEVICE=cuda, or the stand-in accelerator")
 
 
 @pytest.mark.parametrize(
@@ -19,4 +19,4 @@ def test_a_fault_is_named_and_the_device_stays_usable(case, tmp_path):
     assert set(case.rows) <= {row for finding in named for row in finding.rows}
     if all(finding.action == "repaired" for finding in named):
         assert guarded.right, guarded.error
-    assert torch.ones(2, device="cuda").sum().item() == 2
+    assert torch.ones(2, device=device()).sum().item() == 2

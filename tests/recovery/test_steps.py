@@ -23,7 +23,7 @@ from tests.faults.step.parts import (
     this_rank,
     use_fp16_scaler,
 )
-from tests.testbed import findings, lm_rows, make_trainer, run_on_ranks, same_weights, weights
+from tests.testbed import device, findings, lm_rows, make_trainer, run_on_ranks, same_weights, weights
 from tests.testbed.sharded import NEEDS_DEEPSPEED, make_sharded, tiny_llama, whole_weights
 
 
@@ -86,7 +86,8 @@ def test_the_finding_tells_a_bad_batch_from_a_passing_fault(tmp_path):
     spoil_once(passing, passing.model.between, [2, 5])
     passing.train()
     first, second = findings(passing)
-    assert "Not reproduced" in first.message and f"rank 0 on host {socket.gethostname()}, device cpu" in first.message
+    assert "Not reproduced" in first.message
+    assert f"rank 0 on host {socket.gethostname()}, device {device()}" in first.message
     assert (first.action, first.rows) == ("skipped", ()) and "same device" not in first.message
     assert "2 times on the same device" in second.message
 

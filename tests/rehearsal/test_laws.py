@@ -35,7 +35,7 @@ from tests.rehearsal.parts import (
     tiny_llama,
     tokenizer,
 )
-from tests.testbed import VOCAB, tiny_bert, tiny_gpt2
+from tests.testbed import VOCAB, device, tiny_bert, tiny_gpt2
 
 LORA = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
 
@@ -70,7 +70,7 @@ def test_a_mean_over_the_padding(tmp_path):
     model = Classifier(pool=lambda _, hidden, mask: hidden.mean(1))
     rehearsal = rehearsed(tmp_path, model)
 
-    batch = pad(ragged_rows(4))
+    model, batch = model.cpu(), pad(ragged_rows(4))
     assert not torch.allclose(model(**batch)["logits"][0], model(**pad(ragged_rows(1)))["logits"][0], atol=1e-2)
     assert codes_of(rehearsal) == ["batch.padding-has-effect"]
     assert "first  after (Identity)" in message(rehearsal, "batch.padding-has-effect")
@@ -107,7 +107,8 @@ def test_attention_to_later_tokens(tmp_path, is_causal):
 
 
 def test_an_encoder_trained_on_the_next_token(tmp_path):
-    assert rehearsed(tmp_path, tiny_bert(BertLMHeadModel), text_rows())["later tokens"].status == "failed"
+    model = tiny_bert(BertLMHeadModel, initializer_range=0.2)
+    assert rehearsed(tmp_path, model, text_rows())["later tokens"].status == "failed"
 
 
 @pytest.mark.parametrize("with_mask", [True, False])
@@ -188,7 +189,7 @@ def test_a_head_inside_the_loss(tmp_path):
         def forward(self, outputs, labels, num_items_in_batch=None):
             return F.cross_entropy(self.head(outputs["logits"]), labels)
 
-    model, loss = tiny_bert(), Loss()
+    model, loss = tiny_bert(), Loss().to(device())
     optimizer = torch.optim.AdamW([*model.parameters(), *loss.parameters()])
     rehearsal = rehearsed(tmp_path, model, compute_loss_func=loss, optimizers=(optimizer, None))
     assert "compute_loss_func.head.weight" in message(rehearsal, "resume.next-step-differs")
@@ -278,7 +279,7 @@ class Contrastive(Classifier):
     def forward(self, input_ids, attention_mask, labels=None):
         pooled = self.pool(self, self.embed(input_ids), attention_mask)
         scores = pooled @ self.mix(pooled).T + self.head(pooled)[:, :1].T
-        return {"loss": F.cross_entropy(scores, torch.arange(len(scores))), "logits": scores}
+        return {"loss": F.cross_entropy(scores, torch.arange(len(scores), device=scores.device)), "logits": scores}
 
 
 def experts():

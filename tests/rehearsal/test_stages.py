@@ -156,7 +156,7 @@ def test_a_loop_that_cannot_be_cut_short_is_refused(tmp_path):
         def train(self):
             self.create_optimizer()
             for _ in range(1000):
-                self.model(**pad(ragged_rows()))["loss"].backward()
+                self.model(**self._prepare_inputs(pad(ragged_rows())))["loss"].backward()
                 self.optimizer.step()
             pytest.fail("The whole job ran.")
 

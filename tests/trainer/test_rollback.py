@@ -40,7 +40,8 @@ class Jolt(TrainerCallback):
                 self.mark.touch()
             for weight in (each for group in optimizer.param_groups for each in group["params"]):
                 local = weight.data.to_local() if hasattr(weight, "to_local") else weight.data
-                local += self.size * torch.randn(local.shape, generator=torch.Generator().manual_seed(0))
+                noise = torch.randn(local.shape, generator=torch.Generator().manual_seed(0))
+                local += self.size * noise.to(local.device)
 
 
 class LeavesOut(Trainer):
@@ -51,7 +52,7 @@ class LeavesOut(Trainer):
 
     def training_step(self, model, inputs, num_items_in_batch=None):
         if self.state.global_step + 1 in self.left_out:
-            return torch.zeros(())
+            return torch.zeros((), device=self.args.device)
         return super().training_step(model, inputs, num_items_in_batch)
 
 
