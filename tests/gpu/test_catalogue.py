@@ -6,7 +6,8 @@ import torch
 from tests.faults.test_catalogue import cases, play
 from tests.testbed import device
 
-pytestmark = pytest.mark.skipif(device() == "cpu", reason="needs TEST_DEVICE=cuda, or the stand-in accelerator")
+if device() == "cpu":
+    pytest.skip("needs TEST_DEVICE=cuda, or the stand-in accelerator", allow_module_level=True)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,14 @@
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
 from hf_guard.api import HostBatch, Run
+from hf_guard.common.signals import tolerating
 from hf_guard.config import GuardConfig, strict
 from hf_guard.findings import Code, Finding
 from hf_guard.rehearsal import codes
@@ -52,7 +53,7 @@ def experiment(stages: Stages, config: GuardConfig, result: Rehearsal) -> None:
         transformers_logging.set_verbosity(transformers_logging.CRITICAL)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         bench = Bench(stages)
-        with suppress(Exception):  # the first experiment says why there is no batch
+        with tolerating(Exception):  # the first experiment says why there is no batch
             result.sample = _sample(bench)
         for name, (law, code) in LAWS.items():
             stages.show(name)

@@ -20,6 +20,7 @@ from hf_guard.backends.arrival import all_arrive
 from hf_guard.backends.choice import backend_for
 from hf_guard.backends.ranks import Ranks
 from hf_guard.common.library import is_library
+from hf_guard.common.signals import tolerating
 from hf_guard.common.wrappers import is_compiled
 from hf_guard.config import GuardConfig
 from hf_guard.findings import Finding, GuardError, plural
@@ -149,7 +150,7 @@ class Stages:
     def _longest_rows(self) -> str:
         """They come in the second step, when the optimizer's state takes its memory too."""
         self.show("looking for the longest rows")
-        with suppress(Exception):  # a row that cannot be read
+        with tolerating(Exception):  # a row that cannot be read
             self.lengths = self.lengths or read_lengths(self.trainer.train_dataset)
         self.lengths = self.ranks.exchange(self.lengths)[0]
         rows = list(self.lengths)

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_guard.common.chats import ANSWERING_ROLES, Message, beside_the_text, text_of
+from hf_guard.common.signals import tolerating
 from hf_guard.findings.text import first_line
 from hf_guard.scanning.shapes import unpacked
 
@@ -46,7 +46,7 @@ class ChatTemplate:
         try:
             return self._apply(messages, options)
         except Exception as error:
-            with suppress(Exception):
+            with tolerating(Exception):
                 text = self._apply([_with_parsed_arguments(each) for each in messages], options)
                 self._note(
                     "The chat template needs the arguments of tool calls as objects: parse them before training."
@@ -57,7 +57,7 @@ class ChatTemplate:
     def render_together(self, chats: list[list[Message]]) -> list[str] | None:
         """Quicker than one by one. None if any of them fails, or holds more than roles and text."""
         if all(map(self._is_plain, chats)):
-            with suppress(Exception):
+            with tolerating(Exception):
                 return list(self._tokenizer.apply_chat_template(chats, tokenize=False))
         return None
 
