@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
+from transformers import default_data_collator
 
 from tests.habits.parts import Bag, at_step, editing, held_out, with_loss
 from tests.habits.playing import habit
@@ -147,3 +148,25 @@ def test_a_part_beside_an_adapter_is_scripted(run):
 @habit
 def test_the_model_is_a_traced_graph(run):
     run.train(torch.fx.symbolic_trace(Bag()))
+
+
+@habit
+def test_a_new_field_comes_after_recompiling_was_forbidden(run):
+    torch.compiler.reset()
+    penalty = torch.compile(lambda values: values.sin().mean(), backend="eager")
+
+    def collate(rows):
+        return {**default_data_collator(rows), **({"late": torch.ones(4)} if trainer.state.global_step > 4 else {})}
+
+    def loss(trainer, model, inputs):
+        values = inputs["input_ids"][0, : 2 + trainer.state.global_step].float()
+        return model(inputs["input_ids"], inputs["labels"])["loss"] + penalty(values)
+
+    forbids = at_step(4, lambda _: torch.compiler.set_stance("fail_on_recompile"))
+    trainer = run.trainer(
+        Bag(), base=with_loss(loss), data_collator=collate, callbacks=[forbids], args={"max_steps": 7}
+    )
+    try:
+        trainer.train()
+    finally:
+        torch.compiler.set_stance("default")

@@ -1,12 +1,15 @@
 """Under wrappers and Trainer subclasses: the stock run fails, the guard names the row, a clean run is equal."""
 
+from itertools import count
+
 import pytest
 import torch
-from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
+from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments, default_data_collator
 
 from hf_guard import GuardError
 from tests.faults.batch.look_alikes import tiny_llama
 from tests.faults.batch.parts import Recommender, planted, purchase_rows, tiny_t5
+from tests.habits.parts import with_loss
 from tests.testbed import VOCAB, class_rows, findings, lm_rows, make_trainer, same_weights, tiny_bert, tiny_gpt2
 from tests.testbed.words import tiny_tokenizer
 
@@ -193,3 +196,22 @@ def test_the_model_is_left_alone_outside_its_trainers_loops(entry, tmp_path):
     with pytest.raises(IndexError), torch.no_grad():
         trainer.model.eval()(input_ids=torch.tensor([[VOCAB]]))
     assert findings(trainer) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.uint64])
+def test_placeholders_that_are_always_remapped_do_not_keep_steps_watched(tmp_path, dtype):
+    placeholders, watched = count(-1, -1), []
+
+    def collate(rows):
+        batch = default_data_collator(rows)
+        batch["input_ids"][:, 2] = next(placeholders) if dtype is torch.long else -1
+        return {"raw_ids": batch["input_ids"].to(dtype), "labels": batch["labels"]}
+
+    def loss(trainer, model, inputs):
+        watched.append(torch._C._len_torch_function_stack() > 0)
+        ids = inputs["raw_ids"].long()
+        return model(ids.masked_fill(ids < 0, 1), labels=inputs["labels"]).loss
+
+    trainer = make_trainer("callback", tmp_path, base=with_loss(loss), data_collator=collate, args={"max_steps": 50})
+    trainer.train()
+    assert watched[0] and not any(watched[-10:]) and not findings(trainer)

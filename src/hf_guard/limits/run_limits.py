@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_guard.backends.choice import backend_for
 from hf_guard.common.stored_rows import StoredRows
 from hf_guard.limits.advice import advised, reshaped_on_the_way
-from hf_guard.limits.bound import Bound
+from hf_guard.limits.bound import Bound, Lane
 from hf_guard.limits.collation import shape_of
 from hf_guard.limits.fault import Fault
 from hf_guard.limits.fields import Batch, is_integer, is_label, tensors_of
@@ -39,6 +39,8 @@ class RunLimits:
         self._inspector: Inspector | None = None
         self._bounds: dict[str, list[Bound]] = {}
         """Limits that no dry run vouches for: those seen in real steps, and those that a field's name suggests."""
+        self._learned: set[tuple[str, Lane | None, int, int]] = set()
+        """The first of those as they were seen, before harmless values widened them."""
         self._classes: dict[str, set[int]] = {}
         self._fields_met: set[str] = set()
         self._widest_passed: int | None = None
@@ -136,10 +138,11 @@ class RunLimits:
         for bound in seen:
             if is_label(bound.field) or not (inspector.library_code and bound.field in inspector.dry_run.named):
                 known = [each for each in self._bounds.get(bound.field, ()) if not each.presumed]
-                is_new = all((each.lane, each.low, each.high) != (bound.lane, bound.low, bound.high) for each in known)
+                as_seen = bound.field, bound.lane, bound.low, bound.high
                 # Classes that belong to no layer of the model may be the batch's own rows or tokens.
                 is_fixed = bound.source or (bound.kind == "classes" and bound.size not in sizes)
-                if is_new and is_fixed and len(known) < _MOST_BOUNDS_FOR_A_FIELD:
+                if as_seen not in self._learned and is_fixed and len(known) < _MOST_BOUNDS_FOR_A_FIELD:
+                    self._learned.add(as_seen)
                     self._bounds[bound.field] = [*known, bound]
 
     def unknown_ranges(self, batch: Batch) -> list[str]:
@@ -182,7 +185,7 @@ class RunLimits:
             Fault("", name, "", "", certain=False)
             for name, tensor in tensors_of(batch).items()
             if name in self._bounds and is_integer(tensor) and tensor.numel()
-            if not all(bound.holds(tensor.numpy()) for bound in self._bounds[name])
+            if not all(bound.holds(tensor.long().numpy()) for bound in self._bounds[name])
         ]
         if self._widest_passed is not None and _width(batch) > self._widest_passed:
             reasons.append(Fault("", None, "", "", certain=False))

@@ -97,8 +97,7 @@ class Confirming:
             and bool(batch.fields)
             and not self._run.backend.updates_in_backward(self._run.optimizer)
         )
-        is_new = len(self._traced_fields) < _MOST_FIELDS_TRACED and not self._traced_fields.issuperset(batch.fields)
-        learns = is_new and batch.training and self._route.can_trace
+        learns = batch.training and not self._traced_fields.issuperset(batch.fields) and self._may_trace()
         closely, unexplained = bool(batch.suspicions) or learns, None
         while True:
             if closely:  # the user's code may change the tensors in place
@@ -132,15 +131,22 @@ class Confirming:
                 policy.report_afterwards(pending, confirmed)
         elif unexplained:
             raise unexplained
-        elif closely:
+        if closely and not any(fault.certain for fault in confirmed):
             limits.learn(confirmation.tracer.bounds, batch.fields)
-            limits.record_harmless(batch)
+            if not confirmed:
+                limits.record_harmless(batch)
             if learns and (names := limits.unknown_ranges(batch.fields)):
                 self._run.cannot_check(f"the range of {listing(names)} (no table or loss was seen to take it)")
             self._traced_fields.update(batch.fields if learns else ())
         if batch.training and self._accumulation and self._accumulation.may_start_again:
             pending.inputs = given
         return result
+
+    def _may_trace(self) -> bool:
+        if len(self._traced_fields) >= _MOST_FIELDS_TRACED or (self._traced_fields and self._route.has_compiled):
+            self._run.cannot_check("the range of late fields (there are too many, or a part of the step is compiled)")
+            return False
+        return self._route.can_trace
 
     def _watch(
         self, confirmation: Confirmation, model: nn.Module, inputs: Any, closely: bool

@@ -1,5 +1,6 @@
 """What stands between the loader and the model's tables and loss, and so how a batch can be judged."""
 
+import sys
 from functools import cached_property
 
 from torch import nn
@@ -17,6 +18,7 @@ class Route:
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer, self._run = trainer, run
         self._direct: dict[bool, bool] = {}
+        self._graphs_before = _graphs_compiled()
 
     def is_direct(self, training: bool, afresh: bool = False) -> bool:
         """Whether no code of the user's is on the way, so that the host batch is what the model will get."""
@@ -39,6 +41,11 @@ class Route:
         """Whether a healthy step can be watched without changing how it runs."""
         return not (self._run.backend.lazy or self._run.args.n_gpu > 1 or self._compiled)
 
+    @property
+    def has_compiled(self) -> bool:
+        """Whether anything was compiled in this call. A watched step would compile it again."""
+        return _graphs_compiled() > self._graphs_before
+
     @cached_property
     def tables(self) -> list[nn.Module]:
         """The embedding tables that can take a hook."""
@@ -47,3 +54,8 @@ class Route:
     @cached_property
     def _compiled(self) -> bool:
         return bool(self._run.args.torch_compile) or is_compiled(self._run.model)
+
+
+def _graphs_compiled() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
