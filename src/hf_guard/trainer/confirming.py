@@ -131,7 +131,7 @@ class Confirming:
                 policy.report_afterwards(pending, confirmed)
         elif unexplained:
             raise unexplained
-        if closely and not any(fault.certain for fault in confirmed):
+        if closely and not any(fault.certain for fault in confirmation.confirmed):
             limits.learn(confirmation.tracer.bounds, batch.fields)
             if not confirmed:
                 limits.record_harmless(batch)
