@@ -27,6 +27,7 @@ def adapter_reloaded_for_inference(scene, fix):
 def checkpointing_behind_frozen_embeddings(scene, fix):
     model, sound = with_lora(task_type="CAUSAL_LM"), with_lora(task_type="CAUSAL_LM")
     model.gradient_checkpointing_enable({"use_reentrant": True})
+    sound.config.use_cache = False  # as under checkpointing; on some CPUs the cache changes the last bit
     if hasattr(model, "_require_grads_hooks"):  # newer releases add the remedy by themselves
         model.disable_input_require_grads()
     if fix.says("Call model.enable_input_require_grads()"):
