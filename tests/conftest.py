@@ -10,6 +10,7 @@ os.environ.update(HF_GUARD="strict", HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM=
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
+from torch._dynamo import convert_frame
 from transformers.utils import logging
 
 from hf_guard.cli import main
@@ -45,6 +46,14 @@ def fresh_accelerate():
     os.environ.update(environment)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """The guard watches less in a process that holds compiled code."""
+    yield
+    if convert_frame.input_codes.seen:
+        torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, default_data_collator
 
 from hf_guard import GuardConfig, GuardError, gather
 from tests.accelerator import stand_in
@@ -14,6 +14,7 @@ from tests.faults.mesh.models import Probe, probe_rows
 from tests.faults.mesh.threads import TwoGpuTrainer
 from tests.faults.resume.devices import Masker
 from tests.faults.step.parts import Bag
+from tests.habits.parts import with_loss
 from tests.testbed import codes, findings, make_trainer, same_weights, tiny_bert
 from tests.testbed.sharded import tiny_llama
 from tests.trainer.test_replicas import reformer_rows, tiny_reformer
@@ -162,3 +163,42 @@ def test_a_jolted_run_is_rolled_back_to_a_checkpoint_or_to_the_start(tmp_path, s
     healed = trained("callback", guard=GuardConfig(on_divergence="rollback"), callbacks=[Jolt()])
     assert any(f"back to step {back_to}, without steps 22 to 28" in each.message for each in findings(healed))
     assert same_weights(healed.model, trained("stock", base=LeavesOut).model)
+
+
+@pytest.mark.parametrize(
+    ("first", "stride", "bad"),
+    [(-1, -1, 5000), (1000, 1, -1)],
+    ids=["above negative ones", "below high ones"],
+)
+def test_harmless_placeholders_leave_the_other_end_of_the_table_guarded(tmp_path, first, stride, bad):
+    """On a GPU the table's own error ends the use of the device, so the id must be stopped before it."""
+    taken = range(first, first + 60 * stride, stride)
+
+    def errors_of_the_table(entry):
+        placeholders, errors = iter(taken), []
+
+        def collate(rows):
+            batch = default_data_collator(rows)
+            batch["input_ids"][:, 2] = next(placeholders)
+            if trainer.state.global_step > 30:
+                batch["input_ids"][1, 3] = bad
+            return {"raw_ids": batch["input_ids"], "labels": batch["labels"]}
+
+        def loss(trainer, model, inputs):
+            ids = inputs["raw_ids"]
+            try:
+                return model(ids.masked_fill((ids >= min(taken)) & (ids <= max(taken)), 1), inputs["labels"])["loss"]
+            except IndexError as error:
+                errors.append(error)
+                raise
+
+        model = Bag(sparse=False, table=torch.nn.Embedding)
+        trainer = make_trainer(
+            entry, tmp_path, model, base=with_loss(loss), data_collator=collate, args={"max_steps": 40}
+        )
+        with pytest.raises(IndexError if entry == "stock" else GuardError):
+            trainer.train()
+        return [error for error in errors if not isinstance(error, GuardError)]
+
+    assert errors_of_the_table("stock")
+    assert not errors_of_the_table("callback")

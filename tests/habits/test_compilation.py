@@ -166,7 +166,8 @@ def test_a_new_field_comes_after_recompiling_was_forbidden(run):
     trainer = run.trainer(
         Bag(), base=with_loss(loss), data_collator=collate, callbacks=[forbids], args={"max_steps": 7}
     )
-    try:
-        trainer.train()
-    finally:
-        torch.compiler.set_stance("default")
+    for _ in range(2):  # the second call compiles nothing, and runs the graphs of the first
+        try:
+            trainer.train()
+        finally:
+            torch.compiler.set_stance("default")

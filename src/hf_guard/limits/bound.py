@@ -117,5 +117,5 @@ class Bound:
             return
         self.widenings += 1
         if self.widenings > _MOST_WIDENINGS:
-            values = {-(2**62), 2**62}
+            values = values | {-(2**62) if value < self.low else 2**62 for value in values}
         self.low, self.high = int(min(self.low, *values)), int(max(self.high, *values))

@@ -18,7 +18,6 @@ class Route:
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer, self._run = trainer, run
         self._direct: dict[bool, bool] = {}
-        self._graphs_before = _graphs_compiled()
 
     def is_direct(self, training: bool, afresh: bool = False) -> bool:
         """Whether no code of the user's is on the way, so that the host batch is what the model will get."""
@@ -43,8 +42,9 @@ class Route:
 
     @property
     def has_compiled(self) -> bool:
-        """Whether anything was compiled in this call. A watched step would compile it again."""
-        return _graphs_compiled() > self._graphs_before
+        """Whether this process holds compiled code. A watched step would compile it again."""
+        frames = sys.modules.get("torch._dynamo.convert_frame")
+        return bool(frames and frames.input_codes.seen)
 
     @cached_property
     def tables(self) -> list[nn.Module]:
@@ -54,8 +54,3 @@ class Route:
     @cached_property
     def _compiled(self) -> bool:
         return bool(self._run.args.torch_compile) or is_compiled(self._run.model)
-
-
-def _graphs_compiled() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
