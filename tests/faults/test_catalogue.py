@@ -37,6 +37,18 @@ def play(case, entry, tmp_path):
     return case.run(partial(make_trainer, entry), tmp_path / entry)
 
 
+def assert_named(case, entry, tmp_path):
+    """Plays a fault under the guard, and gives the findings that have its code."""
+    guarded = play(case, entry, tmp_path)
+    named = [finding for finding in guarded.findings if finding.code == case.code]
+    assert named, (entry, guarded.error, guarded.findings)
+    assert set(case.rows) <= {row for finding in named for row in finding.rows}
+    assert not any(finding.code.endswith("check-failed") for finding in guarded.findings)
+    if all(finding.action == "repaired" for finding in named):
+        assert guarded.right, (entry, guarded.error)
+    return named
+
+
 @pytest.mark.parametrize("case", cases(lambda case: case.code))
 def test_a_fault_spoils_the_stock_run_and_is_named_by_the_guard(case, tmp_path):
     stock = play(case, "stock", tmp_path)
@@ -47,13 +59,7 @@ def test_a_fault_spoils_the_stock_run_and_is_named_by_the_guard(case, tmp_path):
 
     named = []
     for entry in case.entries:
-        guarded = play(case, entry, tmp_path)
-        named = [finding for finding in guarded.findings if finding.code == case.code]
-        assert named, (entry, guarded.error, guarded.findings)
-        assert set(case.rows) <= {row for finding in named for row in finding.rows}
-        assert not any(finding.code.endswith("check-failed") for finding in guarded.findings)
-        if all(finding.action == "repaired" for finding in named):
-            assert guarded.right, (entry, guarded.error)
+        named = assert_named(case, entry, tmp_path)
 
     told = next((finding for finding in named if finding.action in STOPS_OR_WARNS), None)
     if told and case.play.__module__.startswith(FOLLOWING) and case.name not in NOT_FOLLOWED:

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from hf_guard.backends import base
+from tests.testbed.ranks import make_cuda_repeatable
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     # Fused AdamW takes a flag on the CPU too, so there a step goes the way that it goes on a GPU.
     monkeypatch.setattr(base, "QUEUEING_DEVICES", (request.param,))
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(request.param == "cuda", warn_only=True)
+    if request.param == "cuda":
+        make_cuda_repeatable()
     yield request.param
     torch.use_deterministic_algorithms(False)
-    torch.compiler.reset()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.faults.test_catalogue import cases, play
+from tests.faults.test_catalogue import assert_named, cases
 from tests.testbed import device
 
 if device() == "cpu":
@@ -14,10 +14,5 @@ if device() == "cpu":
     "case", cases(lambda case: case.code and case.entries and case.in_all_versions and not case.xla)
 )
 def test_a_fault_is_named_and_the_device_stays_usable(case, tmp_path):
-    guarded = play(case, case.entries[0], tmp_path)
-    named = [finding for finding in guarded.findings if finding.code == case.code]
-    assert named, (guarded.error, guarded.findings)
-    assert set(case.rows) <= {row for finding in named for row in finding.rows}
-    if all(finding.action == "repaired" for finding in named):
-        assert guarded.right, guarded.error
+    assert_named(case, case.entries[0], tmp_path)
     assert torch.ones(2, device=device()).sum().item() == 2

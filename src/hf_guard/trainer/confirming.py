@@ -135,9 +135,10 @@ class Confirming:
             limits.learn(confirmation.tracer.bounds, batch.fields)
             if not confirmed:
                 limits.record_harmless(batch)
-            if learns and (names := limits.unknown_ranges(batch.fields)):
-                self._run.cannot_check(f"the range of {listing(names)} (no table or loss was seen to take it)")
-            self._traced_fields.update(batch.fields if learns else ())
+            if learns:
+                if names := limits.unknown_ranges(batch.fields):
+                    self._run.cannot_check(f"the range of {listing(names)} (no table or loss was seen to take it)")
+                self._traced_fields.update(batch.fields)
         if batch.training and self._accumulation and self._accumulation.may_start_again:
             pending.inputs = given
         return result
